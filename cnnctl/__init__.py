@@ -1,0 +1,1 @@
+"""Train convolutional networks from a YAML job file."""

@@ -1,0 +1,1 @@
+"""Devices: each holds memory, lowers ops to launches and runs them."""

@@ -1,0 +1,56 @@
+"""The plain back end that the others are checked against: NumPy, with all arithmetic in float64."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from cnnctl.backends.base import Address, Algorithm, Launch
+from cnnctl.backends.host import HostBackend
+from cnnctl.backends.reference.evaluate import Arrays, run_op
+from cnnctl.graph.dtypes import DType
+from cnnctl.graph.ops import Conv, Map, Op
+from cnnctl.graph.tensor import Tensor
+
+
+@dataclass
+class Interpreter:
+    ops: list[Op]
+    arrays: Arrays
+
+    def run(self, count: int = 1) -> None:
+        for _ in range(count):
+            self.profile()
+
+    def profile(self) -> list[float]:
+        times = [time.perf_counter()]
+        for op in self.ops:
+            run_op(op, self.arrays)
+            times.append(time.perf_counter())
+        return [float(seconds) for seconds in np.diff(times)]
+
+
+class ReferenceBackend(HostBackend):
+    name = "reference"
+    description = "NumPy, for checking results"
+    precisions = (DType.float64, DType.float32)
+
+    def algorithms(self, conv: Conv) -> list[Algorithm]:
+        return [Algorithm("direct")]
+
+    def lower_conv(self, conv: Conv, algorithm: Algorithm) -> list[Launch]:
+        return [Launch(conv, conv.tensors, conv.writes, conv.layer)]
+
+    def lower_map(self, op: Map) -> list[Launch]:
+        return [Launch(op, op.tensors, op.writes, op.layer)]
+
+    def link(self, launches: Sequence[Launch], address: Callable[[Tensor], Address]) -> Interpreter:
+        arrays: Arrays = {
+            tensor: np.ndarray(tensor.shape, tensor.dtype.name, *address(tensor))
+            for launch in launches
+            for tensor in launch.tensors
+        }
+        return Interpreter([launch.kernel for launch in launches], arrays)

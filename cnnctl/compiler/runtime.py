@@ -1,0 +1,55 @@
+"""Plans made real on a device."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from cnnctl.backends.base import Address, Backend, Bytes, Executable
+from cnnctl.compiler.plan import Plan
+from cnnctl.graph.tensor import Tensor
+
+
+class Runtime:
+    """The persistent tensors of some plans, zeroed, and one pool that the plans take turns in.
+
+    `constants` gives the values of persistent tensors that are only read, such as a data set, which a
+    device may then use without a copy.
+    """
+
+    def __init__(
+        self, backend: Backend, plans: Sequence[Plan], constants: Mapping[Tensor, NDArray[Any]] | None = None
+    ) -> None:
+        self.backend = backend
+        self._offsets = {tensor: offset for plan in plans for tensor, offset in plan.offsets.items()}
+        self._pool = backend.allocate(max(plan.pool_bytes for plan in plans))
+        self._buffers = {t: backend.adopt(_as_bytes(t, values)) for t, values in (constants or {}).items()}
+
+    def link(self, plan: Plan) -> Executable:
+        return self.backend.link(plan.launches, self.address)
+
+    def address(self, tensor: Tensor) -> Address:
+        root = tensor.root
+        if not root.persistent:
+            return Address(self._pool, self._offsets[root] + tensor.byte_offset)
+        if root not in self._buffers:
+            self._buffers[root] = self.backend.allocate(root.nbytes)
+        return Address(self._buffers[root], tensor.byte_offset)
+
+    def write(self, tensor: Tensor, values: ArrayLike) -> None:
+        self.backend.write(self.address(tensor), _as_bytes(tensor, values))
+
+    def read(self, tensor: Tensor) -> NDArray[Any]:
+        return (
+            self.backend.read(self.address(tensor), tensor.nbytes)
+            .view(tensor.dtype.name)
+            .reshape(tensor.shape)
+        )
+
+
+def _as_bytes(tensor: Tensor, values: ArrayLike) -> Bytes:
+    array = np.ascontiguousarray(np.broadcast_to(values, tensor.shape), tensor.dtype.name)
+    return array.reshape(-1).view(np.uint8)

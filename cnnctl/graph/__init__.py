@@ -1,0 +1,1 @@
+"""Tensors, traced formulas and the two ops that every network expands into."""

@@ -1,0 +1,68 @@
+"""The functions that formulas are written with, beside Python's operators."""
+
+from __future__ import annotations
+
+from cnnctl.graph.expr import Expr, Value, apply, node, where
+
+__all__ = [
+    "clamp", "cos", "erf", "exp", "floor", "log", "maximum", "minimum", "sigmoid", "sign", "sin", "sqrt",
+    "stop_gradient", "tanh", "where",
+]  # fmt: skip
+
+
+def maximum(x: Value, floor: Value) -> Expr:
+    """A NaN in `x` passes through, and a tie gives its gradient to `floor`: ReLU is maximum(x, 0)."""
+    return apply("max", x, floor)
+
+
+def minimum(x: Value, ceiling: Value) -> Expr:
+    return apply("min", x, ceiling)
+
+
+def clamp(x: Value, low: Value, high: Value) -> Expr:
+    return minimum(maximum(x, low), high)
+
+
+def sqrt(x: Expr) -> Expr:
+    return apply("sqrt", x)
+
+
+def exp(x: Expr) -> Expr:
+    return apply("exp", x)
+
+
+def log(x: Expr) -> Expr:
+    return apply("log", x)
+
+
+def tanh(x: Expr) -> Expr:
+    return apply("tanh", x)
+
+
+def erf(x: Expr) -> Expr:
+    return apply("erf", x)
+
+
+def sin(x: Expr) -> Expr:
+    return apply("sin", x)
+
+
+def cos(x: Expr) -> Expr:
+    return apply("cos", x)
+
+
+def floor(x: Expr) -> Expr:
+    return apply("floor", x)
+
+
+def sigmoid(x: Expr) -> Expr:
+    """By way of tanh, whose value and derivative cannot overflow."""
+    return 0.5 * tanh(0.5 * x) + 0.5
+
+
+def sign(x: Expr) -> Expr:
+    return where(x > 0, 1.0, where(x < 0, -1.0, 0.0)).to(x.dtype)
+
+
+def stop_gradient(x: Expr) -> Expr:
+    return node("detach", x.dtype, (x,))

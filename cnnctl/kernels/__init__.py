@@ -1,0 +1,1 @@
+"""The kernel language, its printers, and the kernels written in it."""
