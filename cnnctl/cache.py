@@ -1,0 +1,22 @@
+"""Where cnnctl keeps what it can make again: compiled kernels, timings, decoded images, downloads."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from pathlib import Path
+
+import platformdirs
+
+
+def cache_folder(name: str) -> Path:
+    folder = Path(os.environ.get("CNNCTL_CACHE") or platformdirs.user_cache_dir("cnnctl")) / name
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def publish(path: Path, content: bytes) -> None:
+    """Write a cache file so that concurrent runs see all of it or none."""
+    with tempfile.NamedTemporaryFile(dir=path.parent, suffix=".part", delete=False) as file:
+        file.write(content)
+    Path(file.name).replace(path)
