@@ -1,0 +1,138 @@
+"""The bases of everything that a job file can say."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Callable, Iterable
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, field_validator, model_validator
+from pydantic_core import CoreSchema, PydanticCustomError, core_schema
+
+PLUGIN_GROUP = "cnnctl.types"
+
+
+def mistake(message: str, *where: str | int) -> ValidationError:
+    """For a validator to raise about one part of its value, so that the error has that part's line."""
+    error = PydanticCustomError("mistake", "{message}", {"message": message})
+    return ValidationError.from_exception_data("job", [{"type": error, "loc": where, "input": None}])
+
+
+def unknown(what: str, name: object, known: Iterable[str]) -> str:
+    """The message for a name that is not among the `known` ones."""
+    names, shown = sorted(known), str(name)[:80]
+    nearest = difflib.get_close_matches(shown.lower(), names, n=1)
+    if nearest:
+        return f"unknown {what} {shown!r}; did you mean {nearest[0]!r}?"
+    listed = ", ".join(names[:50]) + (", ..." if len(names) > 50 else "")
+    return f"unknown {what} {shown!r}; " + (f"choose from {listed}" if names else "there are none here")
+
+
+class Spec(BaseModel):
+    """A section of a job: immutable, with no unknown keys and no NaN or infinity."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        populate_by_name=True,
+        defer_build=True,  # a job uses few of the types, and every command pays for start-up
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, given: Any) -> Any:
+        keys = [field.alias or name for name, field in cls.model_fields.items()]
+        for key in given if isinstance(given, dict) else ():
+            if key not in keys and key not in cls.model_fields:
+                raise mistake(unknown("key", key, keys), str(key))
+        return given
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _truth_is_no_number(cls, given: Any, validate: Callable[[Any], Any]) -> Any:
+        value = validate(given)
+        if isinstance(given, bool) and isinstance(value, int | float) and not isinstance(value, bool):
+            raise ValueError(f"expected a number, not {str(given).lower()}")
+        return value
+
+
+class Kind(Spec):
+    """A family of specs, of which a job picks one by `type`. A bare name means `{type: name}`.
+
+    A direct subclass starts a family. Its subclasses join by declaring `type: Literal["x"] = "x"`.
+    A field annotated with the family accepts, and dumps, any member.
+    """
+
+    registry: ClassVar[dict[str, Any]]
+    type: str
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        name = cls.model_fields["type"].default
+        if Kind in cls.__bases__:
+            cls.registry = {}
+        elif isinstance(name, str) and "type" in cls.__annotations__:
+            if name in cls.registry:
+                raise TypeError(f"the type {name!r} already belongs to {cls.registry[name]}")
+            cls.registry[name] = cls
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> CoreSchema:
+        if Kind not in cls.__bases__:
+            schema: CoreSchema = handler(source)
+            return schema
+        return core_schema.no_info_plain_validator_function(
+            cls.parse,
+            serialization=core_schema.plain_serializer_function_ser_schema(_dump_member, info_arg=True),
+            metadata={"pydantic_js_functions": [lambda *_: {"family": cls.__name__}]},
+        )
+
+    @classmethod
+    def parse(cls, given: Any) -> Self:
+        """The member that a name or a mapping describes."""
+        if isinstance(given, cls):
+            return given
+        fields = {"type": given} if isinstance(given, str) else given
+        if not isinstance(fields, dict) or not isinstance(fields.get("type"), str):
+            example = next(iter(cls.registry))
+            raise mistake(f"expected a name such as {example}, or a mapping such as {{type: {example}, ...}}")
+        name = str(fields["type"])
+        if name not in cls.registry:
+            _load_plugin(name)
+        if name not in cls.registry:
+            raise mistake(unknown(f"{cls.__name__.lower()} type", name, cls.registry), "type")
+        member: Self = cls.registry[name].model_validate({**fields, "type": name})
+        return member
+
+
+def _dump_member(member: Kind, info: core_schema.SerializationInfo) -> Any:
+    return member.model_dump(mode=info.mode, by_alias=info.by_alias, exclude_none=info.exclude_none)
+
+
+def _load_plugin(name: str) -> None:
+    """Import what an installed package offers under this name: defining a class registers it."""
+    for entry in entry_points(group=PLUGIN_GROUP, name=name):
+        entry.load()
+
+
+class FileText(str):
+    """Text that knows the folder of the file it was written in."""
+
+    folder: Path
+
+
+def absolute(path: str | Path) -> Path:
+    """Relative to the job file that the text came from, or else to the working directory."""
+    if path == "" or "\0" in str(path):
+        raise ValueError("expected a path")
+    try:
+        return ((path.folder if isinstance(path, FileText) else Path()) / Path(path).expanduser()).resolve()
+    except (OSError, RuntimeError) as error:  # an unknown ~user, a loop of links, a name too long
+        raise ValueError(f"cannot use this path: {error}") from None
+
+
+JobPath = Annotated[Path, BeforeValidator(lambda p: absolute(p) if isinstance(p, str | Path) else p)]
