@@ -1,0 +1,96 @@
+"""Augmentations that change each pixel's value."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Literal
+
+from pydantic import Field
+
+from cnnctl.data.augment.base import Augmentation, Dice, Images
+from cnnctl.data.preprocessing import Preprocessing
+from cnnctl.graph.expr import Expr, Value, as_index
+from cnnctl.graph.maths import clamp, cos, sin
+
+LUMA = (0.299, 0.587, 0.114)
+
+
+class ColorJitter(Augmentation):
+    """Scales brightness, contrast and saturation by factors within 1 ± the setting, then turns the hue.
+
+    Contrast scales the distance from the image's mean luma, and saturation that from the pixel's own.
+    Hue turns the colour about the grey axis by up to `hue` of a full circle. Each result is clamped to 0..1.
+    """
+
+    type: Literal["color_jitter"] = "color_jitter"
+    brightness: float = Field(0.2, ge=0, le=1)
+    contrast: float = Field(0.2, ge=0, le=1)
+    saturation: float = Field(0, ge=0, le=1)
+    hue: float = Field(0, ge=0, le=0.5)
+
+    def objection(self, preprocessing: Preprocessing) -> str | None:
+        if not preprocessing.unit_range:
+            return "needs pixels within 0..1, and these floats go beyond that"
+        if (self.saturation or self.hue) and preprocessing.shape[2] != 3:
+            return "can change saturation and hue only in colour images"
+        return super().objection(preprocessing)
+
+    def apply(self, images: Images, dice: Dice) -> Images:
+        for change, amount in (
+            (_brightness, self.brightness),
+            (_contrast, self.contrast),
+            (_saturation, self.saturation),
+            (_hue, self.hue),
+        ):
+            images = change(images, dice, amount) if amount else images
+        return images
+
+
+def _brightness(images: Images, dice: Dice, amount: float) -> Images:
+    return _scaled(images, dice, "brightness", amount, about=lambda n, y, x: 0.0)
+
+
+def _contrast(images: Images, dice: Dice, amount: float) -> Images:
+    images = images.stored()
+    rows, height, width, _ = images.shape
+    total = images.graph.reduce("sum", (rows, height, width), lambda *at: _luma(images, *at), (rows, 1, 1))
+    return _scaled(
+        images, dice, "contrast", amount, about=lambda n, y, x: total.at(n, 0, 0) / (height * width)
+    )
+
+
+def _saturation(images: Images, dice: Dice, amount: float) -> Images:
+    images = images.stored()
+    return _scaled(images, dice, "saturation", amount, about=lambda *at: _luma(images, *at))
+
+
+def _hue(images: Images, dice: Dice, amount: float) -> Images:
+    """Rodrigues' rotation about (1, 1, 1)."""
+    images, most = images.stored(), 2 * math.pi * amount
+    cosine = dice.per_row(lambda n: cos(dice.between("hue", n, -most, most)))
+    sine = dice.per_row(lambda n: sin(dice.between("hue", n, -most, most)) / math.sqrt(3))
+
+    def pixel(n: Expr, y: Expr, x: Expr, c: Value) -> Expr:
+        own, after, before = (images.pixel(n, y, x, (as_index(c) + step) % 3) for step in range(3))
+        grey = (own + after + before) / 3
+        return clamp(grey + (own - grey) * cosine.at(n) + (before - after) * sine.at(n), 0, 1)
+
+    return images.with_pixel(pixel)
+
+
+def _scaled(images: Images, dice: Dice, name: str, amount: float, about: Callable[..., Value]) -> Images:
+    factor = dice.per_row(lambda n: dice.between(name, n, 1 - amount, 1 + amount))
+
+    def pixel(n: Expr, y: Expr, x: Expr, c: Value) -> Expr:
+        centre = about(n, y, x)
+        return clamp((images.pixel(n, y, x, c) - centre) * factor.at(n) + centre, 0, 1)
+
+    return images.with_pixel(pixel)
+
+
+def _luma(images: Images, n: Expr, y: Expr, x: Expr) -> Expr:
+    channels = images.shape[3]
+    weights = LUMA if channels == 3 else [1 / channels] * channels
+    first, *rest = (images.pixel(n, y, x, c) * weight for c, weight in enumerate(weights))
+    return sum(rest, first)

@@ -1,0 +1,109 @@
+"""Augmentations that move pixels: each maps a place in its output to a place in its input."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field
+
+from cnnctl.data.augment.base import Augmentation, Dice, Images, Probability
+from cnnctl.data.preprocessing import Preprocessing
+from cnnctl.graph.expr import Expr, Value
+from cnnctl.graph.maths import cos, exp, minimum, sin, sqrt, where
+from cnnctl.graph.tensor import Tensor
+
+
+def _ordered(pair: tuple[float, float]) -> tuple[float, float]:
+    if pair[0] > pair[1]:
+        raise ValueError("expected [lowest, highest]")
+    return pair
+
+
+Share = Annotated[float, Field(gt=0, le=1)]
+Ratio = Annotated[float, Field(ge=0.01, le=100)]
+
+
+class Crop(Augmentation):
+    """Pads with black and crops back to size: a shift of up to `padding` pixels along each axis."""
+
+    type: Literal["crop"] = "crop"
+    padding: int = Field(4, ge=1)
+
+    def objection(self, preprocessing: Preprocessing) -> str | None:
+        if self.padding >= min(preprocessing.size):
+            return f"with padding {self.padding} could shift images of size {list(preprocessing.size)} out of view"
+        return None
+
+    def apply(self, images: Images, dice: Dice) -> Images:
+        def shift(axis: str) -> Tensor:
+            return dice.per_row(lambda n: dice.below(axis, n, 2 * self.padding + 1) - self.padding)
+
+        down, right = shift("y"), shift("x")
+        return images.with_pixel(lambda n, y, x, c: images.or_black(n, y + down.at(n), x + right.at(n), c))
+
+
+class Flip(Augmentation):
+    """Mirrors the image."""
+
+    type: Literal["flip"] = "flip"
+    direction: Literal["horizontal", "vertical"] = "horizontal"
+    probability: Probability = 0.5
+
+    def apply(self, images: Images, dice: Dice) -> Images:
+        flips = dice.per_row(lambda n: where(dice.chance(n, self.probability), 1, 0))
+        height, width = images.size
+
+        def mirrored(n: Expr, at: Expr, length: int) -> Expr:
+            return where(flips.at(n) > 0, length - 1 - at, at)
+
+        if self.direction == "vertical":
+            return images.with_pixel(lambda n, y, x, c: images.pixel(n, mirrored(n, y, height), x, c))
+        return images.with_pixel(lambda n, y, x, c: images.pixel(n, y, mirrored(n, x, width), c))
+
+
+class Rotate(Augmentation):
+    """Turns the image about its centre by up to `degrees` either way. Uncovered corners are black."""
+
+    type: Literal["rotate"] = "rotate"
+    degrees: float = Field(15, gt=0, le=180)
+
+    def apply(self, images: Images, dice: Dice) -> Images:
+        most = math.radians(self.degrees)
+        cosine = dice.per_row(lambda n: cos(dice.between("angle", n, -most, most)))
+        sine = dice.per_row(lambda n: sin(dice.between("angle", n, -most, most)))
+        middle_y, middle_x = ((length - 1) / 2 for length in images.size)
+
+        def pixel(n: Expr, y: Expr, x: Expr, c: Value) -> Expr:
+            v, u = y.to(sine.dtype) - middle_y, x.to(sine.dtype) - middle_x
+            y = middle_y + v * cosine.at(n) + u * sine.at(n)
+            x = middle_x + u * cosine.at(n) - v * sine.at(n)
+            return images.or_black(n, y, x, c)
+
+        return images.with_pixel(pixel)
+
+
+class RandomResizedCrop(Augmentation):
+    """Enlarges a random window to the full size.
+
+    The window has a uniform share `scale` of the area, and a log-uniform `ratio` of width to height,
+    relative to the image's own. A side that would not fit is cut to the image's.
+    """
+
+    type: Literal["random_resized_crop"] = "random_resized_crop"
+    scale: Annotated[tuple[Share, Share], AfterValidator(_ordered)] = (0.08, 1.0)
+    ratio: Annotated[tuple[Ratio, Ratio], AfterValidator(_ordered)] = (3 / 4, 4 / 3)
+
+    def apply(self, images: Images, dice: Dice) -> Images:
+        def window(axis: str, length: int, sign: int) -> Callable[[Expr, Expr], Expr]:
+            def share(n: Expr) -> Expr:
+                ratio = exp(sign * dice.between("ratio", n, *map(math.log, self.ratio)))
+                return minimum(sqrt(dice.between("scale", n, *self.scale) * ratio), 1)
+
+            step = dice.per_row(share)
+            start = dice.per_row(lambda n: dice.unit(axis, n) * (1 - step.at(n)) * length)
+            return lambda n, at: start.at(n) + (at.to(step.dtype) + 0.5) * step.at(n) - 0.5
+
+        rows, columns = window("y", images.size[0], -1), window("x", images.size[1], 1)
+        return images.with_pixel(lambda n, y, x, c: images.pixel(n, rows(n, y), columns(n, x), c))

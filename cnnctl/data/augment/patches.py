@@ -1,0 +1,123 @@
+"""Augmentations that cover a sample, in part or faintly, with a blank or with another sample."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Literal
+
+from pydantic import Field
+
+from cnnctl.data.augment.base import Augmentation, Dice, Images, Probability, within
+from cnnctl.data.preprocessing import Preprocessing
+from cnnctl.graph.dtypes import DType
+from cnnctl.graph.expr import Expr, Value
+from cnnctl.graph.maths import clamp, sqrt, where
+from cnnctl.graph.tensor import Tensor
+
+
+class Box:
+    """A rectangle about a random pixel of each sample, cut off at the image's edge."""
+
+    def __init__(self, dice: Dice, size: tuple[int, int], side: Callable[[Expr, int], Expr]) -> None:
+        def edge(axis: str, length: int, far: bool) -> Tensor:
+            def at(n: Expr) -> Expr:
+                start = dice.below(axis, n, length) - side(n, length) // 2
+                return clamp(start + side(n, length) if far else start, 0, length)
+
+            return dice.per_row(at)
+
+        self.top, self.bottom = edge("y", size[0], far=False), edge("y", size[0], far=True)
+        self.left, self.right = edge("x", size[1], far=False), edge("x", size[1], far=True)
+
+    def holds(self, n: Expr, y: Expr, x: Expr) -> Expr:
+        return within(y, self.top.at(n), self.bottom.at(n)) & within(x, self.left.at(n), self.right.at(n))
+
+    def area(self, n: Expr) -> Expr:
+        return (self.bottom.at(n) - self.top.at(n)) * (self.right.at(n) - self.left.at(n))
+
+
+class Cutout(Augmentation):
+    """Fills a square of `size` pixels (by default, half of each side) with the mean colour."""
+
+    type: Literal["cutout"] = "cutout"
+    size: int | None = Field(None, ge=1)
+    probability: Probability = 1.0
+
+    def objection(self, preprocessing: Preprocessing) -> str | None:
+        if self.size and self.size > max(preprocessing.size):
+            return f"of size {self.size} is larger than the images, of size {list(preprocessing.size)}"
+        return super().objection(preprocessing)
+
+    def apply(self, images: Images, dice: Dice) -> Images:
+        def side(n: Expr, length: int) -> Expr:
+            return where(dice.chance(n, self.probability), self.size or (length + 1) // 2, 0)
+
+        box = Box(dice, images.size, side)
+        return images.with_pixel(
+            lambda n, y, x, c: where(box.holds(n, y, x), images.mean(c), images.pixel(n, y, x, c))
+        )
+
+
+class Mixup(Augmentation):
+    """Blends each sample and its label with the next in the batch, by a share from Beta(alpha, alpha)."""
+
+    type: Literal["mixup"] = "mixup"
+    alpha: float = Field(0.2, ge=0.01, le=100)
+    probability: Probability = 1.0
+
+    def objection(self, preprocessing: Preprocessing) -> None:
+        """Rows of features mix as well as images do."""
+
+    def apply(self, images: Images, dice: Dice) -> Images:
+        share = dice.per_row(lambda n: where(dice.chance(n, self.probability), dice.beta(n, self.alpha), 0.0))
+        images = images.stored()
+
+        def pixel(n: Expr, y: Expr, x: Expr, c: Value) -> Expr:
+            own = images.pixel(n, y, x, c)
+            return own + (images.pixel(_partner(dice, n), y, x, c) - own) * share.at(n)
+
+        return _with_mixed_target(images.with_pixel(pixel), dice, share.at)
+
+
+class Cutmix(Augmentation):
+    """Pastes in a box from the next sample in the batch, and mixes the labels by the area pasted.
+
+    Before it is cut off at the edge, the box covers a share of the image drawn from Beta(alpha, alpha).
+    """
+
+    type: Literal["cutmix"] = "cutmix"
+    alpha: float = Field(1.0, ge=0.01, le=100)
+    probability: Probability = 1.0
+
+    def apply(self, images: Images, dice: Dice) -> Images:
+        side = dice.per_row(
+            lambda n: where(dice.chance(n, self.probability), sqrt(dice.beta(n, self.alpha)), 0.0)
+        )
+        box = Box(dice, images.size, lambda n, length: (side.at(n) * length + 0.5).to(DType.int32))
+        pasted = images.with_pixel(
+            lambda n, y, x, c: images.pixel(where(box.holds(n, y, x), _partner(dice, n), n), y, x, c)
+        )
+        height, width = images.size
+        return _with_mixed_target(pasted, dice, lambda n: box.area(n).to(side.dtype) / (height * width))
+
+
+def _partner(dice: Dice, row: Expr) -> Expr:
+    """The next valid row, round the batch. Samples are shuffled, so it is as good as a random one."""
+    following = dice.batch.source_row(row) + 1
+    return where(dice.batch.counts(following), following, 0)
+
+
+def _with_mixed_target(images: Images, dice: Dice, partners_share: Callable[[Expr], Expr]) -> Images:
+    target, real = images.target, images.graph.precision.real
+    if target is None:
+        return images
+    assert images.classes is not None, "mixing labels needs the number of classes"
+
+    def held(n: Expr, k: Expr) -> Expr:
+        return target.at(n, k) if len(target.shape) == 2 else where(target.at(n).equals(k), 1.0, 0.0).to(real)
+
+    def mixed(n: Expr, k: Expr) -> Expr:
+        return held(n, k) + (held(_partner(dice, n), k) - held(n, k)) * partners_share(n)
+
+    return replace(images, target=images.graph.compute((images.shape[0], images.classes), mixed))

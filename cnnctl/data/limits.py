@@ -1,0 +1,23 @@
+"""Bounds on input, set above real use, so that a mistaken or hostile file is refused before it costs much."""
+
+from __future__ import annotations
+
+import psutil
+
+from cnnctl.errors import InputError
+
+MAX_PIXELS = 160_000_000  # in one image file, over all its pages
+MAX_SIDE = 16_384  # of data.size
+MAX_PAGES = 512
+MAX_CLASSES = 100_000
+MAX_LIST_BYTES = 2**30  # of a CSV file
+MAX_AUGMENTATIONS = 16
+
+
+def require_memory(nbytes: int, origin: object) -> None:
+    free = psutil.virtual_memory().available
+    if nbytes > free:
+        raise InputError(
+            f"{origin}: needs {nbytes:,} bytes of memory, and {free:,} are free. If the file is not damaged, "
+            "use fewer samples, or save them as image files, which need not fit in memory."
+        )

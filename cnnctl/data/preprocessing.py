@@ -1,0 +1,56 @@
+"""How an image becomes the network's input: the one rule of training, prediction and export."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+Resize = Literal["stretch", "crop", "pad"]
+Interpolation = Literal["bilinear", "bicubic"]
+Depth = Literal["uint8", "uint16", "float32"]
+WHITE: dict[str, int] = {"uint8": 255, "uint16": 65535, "float32": 1}
+
+
+class Decoding(BaseModel):
+    """From a file or an array to stored pixels."""
+
+    model_config = ConfigDict(frozen=True)
+
+    size: tuple[int, int]  # height, width
+    channels: int  # that the network sees
+    resize: Resize = "stretch"
+    interpolation: Interpolation = "bilinear"
+    dtype: Depth = "uint8"
+    grey: bool = False  # whether one channel is stored, and repeated over `channels`
+    pages: bool = False  # whether the pages of a TIFF are channels
+    unit_range: bool = True  # false for floats that go beyond 0..1, which no integer image can match
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Of one stored sample."""
+        return (*self.size, 1 if self.grey else self.channels)
+
+    @property
+    def scale(self) -> float:
+        """The factor that brings stored integers to 0..1."""
+        return 1 / WHITE[self.dtype]
+
+
+class Preprocessing(Decoding):
+    """The network's input is (stored * scale - mean) / std, with a mean and a std for each channel."""
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Expected:
+    """What pretrained weights were trained on. The job's own `size` and `normalize` come first."""
+
+    channels: int | None = None
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+    size: tuple[int, int] | None = None
+    interpolation: Interpolation = "bilinear"
