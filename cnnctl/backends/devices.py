@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from cnnctl.backends.base import Backend
+from cnnctl.backends.cpu import CpuBackend
 from cnnctl.backends.reference import ReferenceBackend
 from cnnctl.errors import InputError
 
@@ -17,11 +18,13 @@ class Device:
 
 
 def list_devices() -> list[Device]:
-    return [Device(ReferenceBackend.name, ReferenceBackend.description)]
+    return [Device(backend.name, backend.description) for backend in (CpuBackend(), ReferenceBackend())]
 
 
 def open_backend(device: str = "auto", threads: int | None = None) -> Backend:
     """`threads` is for the CPU, and defaults to the cores that this process may use."""
+    if device in ("auto", "cpu"):
+        return CpuBackend(threads)
     if device == "reference":
         return ReferenceBackend()
     raise InputError(f"unknown device {device!r}")

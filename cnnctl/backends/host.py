@@ -1,11 +1,17 @@
-"""Memory for the back ends that run on the host."""
+"""The host's cores and memory."""
 
 from __future__ import annotations
+
+import os
 
 import numpy as np
 import psutil
 
 from cnnctl.backends.base import ALIGNMENT, Address, Backend, Bytes
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class HostBackend(Backend):

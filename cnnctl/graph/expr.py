@@ -112,6 +112,9 @@ def const(value: float, dtype: DType) -> Expr:
     return node("const", dtype, attr=whole, bounds=(whole, whole))
 
 
+NEVER = const(False, DType.bool)
+
+
 def index(axis: int, size: int) -> Expr:
     """The position along one axis of the space that an op runs over."""
     if size == 1:

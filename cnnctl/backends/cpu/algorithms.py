@@ -1,0 +1,142 @@
+"""The CPU's convolution algorithms: which apply, their knobs by rule, and which to try first."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import asdict, replace
+
+from cnnctl.backends.base import Algorithm, Unsupported
+from cnnctl.graph.ops import Conv
+from cnnctl.kernels.cpu.depthwise import Depthwise, DepthwiseFilter
+from cnnctl.kernels.cpu.direct import Direct, DirectFilter
+from cnnctl.kernels.cpu.im2col import Im2col, Im2colFilter
+from cnnctl.kernels.cpu.loops import ceil_div, even_size
+from cnnctl.kernels.cpu.product import tile_widths
+from cnnctl.kernels.cpu.slides import slides
+from cnnctl.kernels.cpu.target import Target
+from cnnctl.kernels.cpu.template import ConvTemplate, Knobs
+from cnnctl.kernels.cpu.toom_cook import largest_tile, scheme
+from cnnctl.kernels.cpu.winograd import Winograd, WinogradFilter
+
+WINOGRAD_TILES = {f"winograd_{m}x{m}": m for m in range(2, 7)}
+TEMPLATES: dict[str, tuple[type[ConvTemplate], type[ConvTemplate]]] = {
+    "direct": (Direct, DirectFilter),
+    "1x1": (Direct, DirectFilter),
+    "im2col": (Im2col, Im2colFilter),
+    "depthwise": (Depthwise, DepthwiseFilter),
+    **dict.fromkeys(WINOGRAD_TILES, (Winograd, WinogradFilter)),
+}
+CACHE_BYTES = 256 << 10  # what a box may fill of a core's own cache
+
+
+def objection(conv: Conv, name: str) -> str | None:
+    """Why an algorithm cannot run a convolution."""
+    g = conv.geometry
+    if name not in TEMPLATES:
+        return f"the CPU's algorithms are {', '.join(TEMPLATES)}"
+    if name == "1x1" and g.kernel != (1, 1):
+        return "the kernel is not 1x1"
+    if name == "depthwise" and not (
+        g.groups == g.in_channels == g.out_channels and math.prod(g.kernel) <= 81
+    ):
+        return "needs one filter per channel, of 81 taps at most"
+    if name not in ("direct", "1x1", "depthwise") and (g.groups > 1 or g.kernel == (1, 1)):
+        return "needs one group and a kernel larger than 1x1"
+    if name in ("im2col", "depthwise") and conv.kind == "backward_data":
+        return "the stride is too large" if max(g.stride) > (1 if name == "im2col" else 4) else None
+    if name in WINOGRAD_TILES:
+        if g.dilation != (1, 1) or max(g.stride) > 2:
+            return "needs no dilation and a stride of 2 at most"
+        if WINOGRAD_TILES[name] > min(map(largest_tile, slides(conv))):
+            return "the kernel is too large for this tile"
+    return None
+
+
+def template(conv: Conv, algorithm: Algorithm, target: Target, threads: int) -> ConvTemplate:
+    if problem := objection(conv, algorithm.name):
+        raise Unsupported(problem)
+    knobs = Knobs(**dict(algorithm.knobs)) if algorithm.knobs else Rules(conv, target).knobs(algorithm.name)
+    return TEMPLATES[algorithm.name][conv.kind == "backward_filter"](conv, target, threads, knobs)
+
+
+class Rules:
+    """Choices from the shape alone."""
+
+    def __init__(self, conv: Conv, target: Target) -> None:
+        self.conv, self.target, self.slides = conv, target, slides(conv)
+        g, self.lanes, self.itemsize = conv.geometry, target.lanes(conv.dtype), conv.dtype.itemsize
+        backward = conv.kind == "backward_data"
+        self.sources, self.results = (
+            (g.out_channels, g.in_channels) if backward else (g.in_channels, g.out_channels)
+        )
+        self.sides = tuple(map(ceil_div, g.size, g.stride)) if backward else g.out_size
+        self.widths = tile_widths(target, self.results // g.groups, conv.dtype)
+
+    def algorithms(self) -> list[Algorithm]:
+        possible = sorted((name for name in TEMPLATES if not objection(self.conv, name)), key=self.cycles)
+        if "1x1" in possible:
+            possible.remove("direct")  # the same kernel
+        impossible = [Algorithm(name) for name in TEMPLATES if objection(self.conv, name)]
+        return [_algorithm(name, self.knobs(name)) for name in possible] + impossible
+
+    def variants(self, algorithm: Algorithm) -> list[Algorithm]:
+        name, base = algorithm.name, Knobs(**dict(algorithm.knobs))
+        options = [replace(base, cells=base.cells * 2), replace(base, cells=max(1, base.cells // 2))]
+        if name != "depthwise":
+            options += [replace(base, vectors=vectors) for vectors in self.widths if vectors != base.vectors]
+        return [_algorithm(name, knobs) for knobs in options]
+
+    def cells(self, tile: tuple[int, int]) -> int:
+        return self.conv.geometry.batch * math.prod(map(ceil_div, self.sides, tile))
+
+    def tile(self, name: str) -> tuple[int, int]:
+        """A Winograd tile is one cell along an axis that it would not help."""
+        size = WINOGRAD_TILES.get(name, 1)
+        rows, columns = (
+            min(size, side) if s.kernel > s.stride else 1 for s, side in zip(self.slides, self.sides)
+        )
+        return rows, columns
+
+    def planes(self, tile: tuple[int, int]) -> int:
+        return math.prod(len(scheme(slide, cells).sources) for slide, cells in zip(self.slides, tile))
+
+    def cycles(self, name: str) -> float:
+        """A rough estimate, at two multiply-adds of vectors per cycle."""
+        g, tile = self.conv.geometry, self.tile(name)
+        sources, results = ceil_div(self.sources, self.lanes), ceil_div(self.results // g.groups, self.lanes)
+        if name not in WINOGRAD_TILES:
+            products = self.cells(tile) * math.prod(g.kernel) * self.sources * results / 2
+            return products * {"depthwise": 0, "im2col": 1.3}.get(name, 1.05)
+        per_cell = self.sources * results / 2 + 3 * (sources + results) + results
+        return self.planes(tile) * (self.cells(tile) * per_cell + 5 * self.sources * results)
+
+    def knobs(self, name: str) -> Knobs:
+        g, vectors = self.conv.geometry, 1 if name == "depthwise" else self.widths[0]
+        if name in WINOGRAD_TILES:
+            return self._winograd_knobs(self.tile(name), vectors)
+        taps, panel = math.prod(g.kernel), vectors * self.lanes * self.itemsize
+        rows, columns = self.slides
+        sources = self.sources * (taps if name == "im2col" else rows.step * columns.step)
+        fitting = CACHE_BYTES // ((sources + self.results * rows.phases * columns.phases) * self.itemsize)
+        if name == "depthwise":
+            return Knobs(max(fitting, 49))
+        if self.conv.kind == "backward_filter":
+            return Knobs(max(128, min(fitting, 256)), vectors)
+        depth = even_size(self.sources // g.groups, max(32, (32 << 10) // (taps * panel)), self.lanes)
+        cells = max(100, min(fitting, 512))
+        repack = self.cells((1, 1)) <= cells
+        return Knobs(cells, vectors, self.sources if name == "im2col" else depth, int(repack))
+
+    def _winograd_knobs(self, tile: tuple[int, int], vectors: int) -> Knobs:
+        count, weights = self.cells(tile), self.planes(tile) * self.sources * self.results * self.itemsize
+        if self.conv.kind == "backward_filter":
+            return Knobs(64, vectors, 32, 0, *tile)
+        if weights > 4 << 20 and count <= 256:
+            return Knobs(min(count, 128), vectors, even_size(self.sources, 128, self.lanes), 1, *tile)
+        fitting = CACHE_BYTES // (self.planes(tile) * (self.sources + self.results) * self.itemsize)
+        return Knobs(max(fitting, 32), vectors, even_size(self.sources, 512, self.lanes), 0, *tile)
+
+
+def _algorithm(name: str, knobs: Knobs) -> Algorithm:
+    usual = asdict(Knobs(0))
+    return Algorithm(name, tuple((k, v) for k, v in asdict(knobs).items() if v != usual[k]))

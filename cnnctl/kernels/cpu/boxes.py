@@ -1,0 +1,73 @@
+"""Cuts a convolution's pixels into boxes that fit a cache."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from cnnctl.graph.expr import Expr
+from cnnctl.graph.ops import Pair
+from cnnctl.graph.tensor import Shape, unravel
+from cnnctl.kernels.cpu.loops import ceil_div
+from cnnctl.kernels.cpu.slides import Slide
+from cnnctl.kernels.language import Kernel
+
+
+@dataclass(frozen=True)
+class Boxes:
+    """A grid of equal boxes over (images, rows, columns) of cells. Those at the far edges may stick out."""
+
+    extent: Shape
+    grid: Shape
+
+    @property
+    def cells(self) -> int:
+        return math.prod(self.extent)
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.grid)
+
+    def shares(self, most: int) -> int:
+        """Into how many runs of boxes to split the work, preferring runs of equal length."""
+        options = range(min(self.count, most), min(self.count, most) // 2, -1)
+        return min(
+            options,
+            key=lambda n: (n % 2 and n < self.count, ceil_div(self.count, n) * n // (self.count / 16)),
+        )
+
+    def of_share(self, k: Kernel, share: Expr, shares: int) -> Iterator[tuple[Expr, list[Expr]]]:
+        """Loops over one run. Gives each box's place in the run, and its first cell."""
+        first = share * self.count // shares
+        length = (
+            self.count // shares if self.count % shares == 0 else (share + 1) * self.count // shares - first
+        )
+        with k.loop(length) as i:
+            yield i, [cell * size for cell, size in zip(unravel(first + i, self.grid), self.extent)]
+
+
+@functools.cache
+def cut(cells: Shape, limit: int, slides: tuple[Slide, Slide], tile: Pair, staging: float) -> Boxes:
+    """The boxes of at most `limit` cells that cost least. Here a cell is a `tile` of the slides' cells.
+
+    `staging` is the cost of staging a pixel, in units of a cell's. Halos and overhang both count.
+    """
+
+    def cost(extent: Shape) -> float:
+        images, *sides = extent
+        staged = images * math.prod(slide.span(n * m) for slide, n, m in zip(slides, sides, tile))
+        loop_overheads = 0.02 * images * sides[0] + 0.03 * limit
+        return math.prod(map(ceil_div, cells, extent)) * (
+            math.prod(extent) + staging * staged + loop_overheads
+        )
+
+    images, rows, columns = (
+        {ceil_div(size, parts) for parts in range(1, min(size, 512) + 1)} | {1} for size in cells
+    )
+    options = [
+        (n, h, w) for w in columns for h in rows if h * w <= limit for n in images if n * h * w <= limit
+    ]
+    extent = min(sorted(options), key=cost)
+    return Boxes(extent, tuple(map(ceil_div, cells, extent)))

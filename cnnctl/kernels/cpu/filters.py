@@ -1,0 +1,131 @@
+"""Packs filters into the order that a register tile reads them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Protocol
+
+from cnnctl.graph.expr import Expr
+from cnnctl.graph.tensor import Tensor, flat_offset, unravel
+from cnnctl.kernels.cpu.loops import ceil_div, pieces
+from cnnctl.kernels.cpu.recipe import Recipe
+from cnnctl.kernels.cpu.slabs import spaced
+from cnnctl.kernels.cpu.template import MapPass
+from cnnctl.kernels.cpu.vectors import resized, transposed
+from cnnctl.kernels.formulas import Arguments
+from cnnctl.kernels.language import Kernel, Pointer
+
+
+class Transform(Protocol):
+    """Turns the planes of a filter's taps into other planes."""
+
+    @property
+    def outputs(self) -> tuple[int, int]: ...
+
+    def between_planes(
+        self, k: Kernel, source: Pointer, target: Pointer, stride: int, lanes: int
+    ) -> None: ...
+
+
+class Filters:
+    """Blocks of (planes, depth, panel): `depth` source channels by one `panel` of result channels.
+
+    A plane is a tap, unless a transform makes other planes of them.
+    """
+
+    def __init__(self, owner: MapPass, transform: Transform | None = None) -> None:
+        self.owner, self.transform, self.panel = owner, transform, owner.panel
+        self.sources, self.results = owner.sources // owner.groups, owner.results // owner.groups
+        self.depth = min(owner.knobs.depth, self.sources)
+        self.taps = math.prod(owner.conv.geometry.kernel)
+        self.plane = (
+            self.depth * self.panel if transform is None else spaced(self.depth * self.panel, owner.dtype)
+        )
+        self.size = self.plane * (self.taps if transform is None else math.prod(transform.outputs))
+        self.grid = (owner.groups, ceil_div(self.results, self.panel), ceil_div(self.sources, self.depth))
+        self.packed = Tensor((*self.grid, self.size), owner.dtype, owner.conv.layer)
+
+    def recipes(self) -> list[Recipe]:
+        owner = self.owner
+        key = f"filters {owner.conv.kind} {owner.weight.shape} {owner.dtype} {self.grid} {self.panel} {self.depth}"
+        recipe = Recipe(f"{key} {self.transform}", self._trace, [owner.weight, self.packed], [self.packed])
+        return [] if owner.knobs.repack else [recipe]
+
+    def _trace(self) -> Kernel:
+        parallel = self.packed.size >= 1 << 14
+        k = Kernel(math.prod(self.grid) if parallel else 1)
+        args, spare = Arguments(k, [self.owner.weight, self.packed]), self._spare(k)
+        with k.loop(1 if parallel else math.prod(self.grid)) as serial:
+            group, panel, block = unravel(k.group + serial, self.grid)
+            target = args.element(self.packed, (group, panel, block, 0))
+            for _, width in pieces(k, self.results, self.panel, panel * self.panel, self.panel):
+                for _, depth in pieces(k, self.sources, self.depth, block * self.depth, self.depth):
+                    self._pack(
+                        args, (group, block * self.depth, panel * self.panel), depth, width, target, spare
+                    )
+        return k
+
+    def blocks(
+        self, args: Arguments, group: Expr, result: Expr, width: int
+    ) -> Iterator[tuple[Expr, int, Pointer]]:
+        """Loops down the panel that starts at channel `result`. Gives each block's first source and depth."""
+        k = args.kernel
+        for source, depth in pieces(k, self.sources, self.depth):
+            if self.owner.knobs.repack:
+                block = k.array("shared", self.owner.dtype, self.size)
+                self._pack(args, (group, source, result), depth, width, block, self._spare(k))
+            else:
+                block = args.element(self.packed, (group, result // self.panel, source // self.depth, 0))
+            yield source, depth, block
+
+    def _spare(self, k: Kernel) -> Pointer | None:
+        return None if self.transform is None else k.array("shared", self.owner.dtype, self.taps * self.plane)
+
+    def _pack(
+        self,
+        args: Arguments,
+        corner: tuple[Expr, ...],
+        depth: int,
+        width: int,
+        target: Pointer,
+        spare: Pointer | None,
+    ) -> None:
+        k, (group, source, result) = args.kernel, corner
+        backward = self.owner.conv.kind == "backward_data"
+        _, _, inputs, outputs = self.owner.weight.shape
+        i, o = (result, source) if backward else (source, result)
+        with k.loop(self.taps) as tap:
+            start = flat_offset(
+                (self.taps, inputs, outputs), (tap, i, group * (outputs // self.owner.groups) + o)
+            )
+            copy = self._transpose if backward else self._copy
+            copy(
+                k,
+                args[self.owner.weight] + start,
+                outputs,
+                (spare or target) + tap * self.plane,
+                depth,
+                width,
+            )
+        if self.transform and spare:
+            with k.loop(depth) as d, k.loop(width, self.owner.lanes) as c:
+                cell = d * self.panel + c
+                self.transform.between_planes(k, spare + cell, target + cell, self.plane, self.owner.lanes)
+
+    def _copy(self, k: Kernel, source: Pointer, stride: int, target: Pointer, depth: int, width: int) -> None:
+        with k.loop(depth) as d:
+            k.prefetch(source + (d + 16) * stride)
+            for c in range(0, width, self.owner.lanes):
+                value = k.load(source + d * stride + c, min(self.owner.lanes, width - c))
+                k.store(target + d * self.panel + c, resized(value, self.owner.lanes))
+
+    def _transpose(
+        self, k: Kernel, source: Pointer, stride: int, target: Pointer, depth: int, width: int
+    ) -> None:
+        side = self.owner.lanes
+        for c, height in pieces(k, width, side):
+            for d, length in pieces(k, depth, side):
+                rows = [resized(k.load(source + (c + i) * stride + d, length), side) for i in range(height)]
+                for j, column in enumerate(transposed(rows + rows[-1:] * (side - height))[:length]):
+                    k.store(target + (d + j) * self.panel + c, column)

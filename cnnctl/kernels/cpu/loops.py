@@ -1,0 +1,68 @@
+"""Loops over sizes that need not divide evenly.
+
+These are generators that yield from inside an open kernel loop, so the body of a Python `for` over one
+is traced once for the whole pieces and once more for an odd one at the end.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from cnnctl.graph.expr import Expr, Value, as_index
+from cnnctl.graph.maths import minimum
+from cnnctl.kernels.language import Kernel
+
+
+def ceil_div(total: int, size: int) -> int:
+    return -(-total // size)
+
+
+def round_up(total: int, size: int) -> int:
+    return ceil_div(total, size) * size
+
+
+def even_size(total: int, limit: int, unit: int = 1) -> int:
+    """The least multiple of `unit` that cuts `total` into as few pieces as `limit` does."""
+    return min(total, round_up(ceil_div(total, ceil_div(total, max(limit, unit))), unit))
+
+
+def pieces(
+    k: Kernel, total: int, size: int, start: Value = 0, length: int | None = None
+) -> Iterator[tuple[Expr, int]]:
+    """The offset from `start` and the width of each piece in `length` elements of `range(total)`.
+
+    `start` and `length` are multiples of `size`, unless the range is the whole, which is the default.
+    """
+    length = total if length is None else length
+    whole, start = total - total % size, as_index(start)
+    if whole:
+        with k.loop(
+            length if whole % length == 0 and whole == total else minimum(whole - start, length), size
+        ) as i:
+            yield i, size
+    if whole < total:
+        with k.when(start + length > whole):
+            yield whole - start, total - whole
+
+
+def even_pieces(k: Kernel, total: int, limit: int) -> Iterator[tuple[Expr, int]]:
+    """As few pieces as `limit` allows, whose widths differ by one at most."""
+    size = even_size(total, limit)
+    boundary = (total - (size - 1) * ceil_div(total, size)) * size
+    with k.loop(boundary, size) as i:
+        yield i, size
+    if boundary < total:
+        with k.loop(total, size - 1, boundary) as i:
+            yield i, size - 1
+
+
+@contextlib.contextmanager
+def nest(k: Kernel, extents: Sequence[Value]) -> Iterator[list[Expr]]:
+    with contextlib.ExitStack() as stack:
+        yield [stack.enter_context(k.loop(extent)) for extent in extents]
+
+
+def clipped(extent: int, origin: Expr, size: int) -> Value:
+    """How much of a box, one of those that tile `size`, lies inside."""
+    return extent if size % extent == 0 else minimum(size - origin, extent)

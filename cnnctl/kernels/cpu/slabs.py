@@ -1,0 +1,83 @@
+"""A box of a feature map in scratch memory, and the ways in and out of it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from cnnctl.graph.dtypes import DType
+from cnnctl.graph.expr import Expr, Value
+from cnnctl.graph.ops import Map, Pair, Store
+from cnnctl.graph.tensor import Shape, flat_offset
+from cnnctl.kernels.cpu.loops import clipped, nest, pieces
+from cnnctl.kernels.cpu.maps import accumulate_at, segments, write_stores
+from cnnctl.kernels.formulas import Arguments
+from cnnctl.kernels.language import Kernel, Pointer
+
+
+def spaced(count: int, dtype: DType) -> int:
+    """A stride of at least `count` elements whose multiples do not crowd into a few cache sets."""
+    return count + 64 // dtype.itemsize if count * dtype.itemsize % 256 == 0 else count
+
+
+@dataclass(frozen=True)
+class Channels:
+    """`length` of a tensor's `total` channels from `start` on, or as many as are left."""
+
+    total: int
+    start: Expr
+    length: int
+
+    def pieces(self, k: Kernel, size: int) -> Iterator[tuple[Expr, int]]:
+        return pieces(k, self.total, size, self.start, self.length)
+
+    def vectors(self, k: Kernel, formulas: Sequence[Expr], lanes: int) -> Iterator[tuple[Expr, int]]:
+        return (
+            segments(k, formulas, 3, self.total, lanes)
+            if self.length == self.total
+            else self.pieces(k, lanes)
+        )
+
+
+class Slab:
+    """`extent` (images, rows, columns) pixels of some channels."""
+
+    def __init__(self, k: Kernel, extent: Shape, channels: Channels, dtype: DType, lanes: int) -> None:
+        self.k, self.extent, self.channels, self.lanes = k, extent, channels, lanes
+        self.stride = spaced(channels.length, dtype)
+        self.start = k.array("shared", dtype, math.prod(extent) * self.stride + lanes)
+
+    def at(self, image: Value, row: Value, column: Value) -> Pointer:
+        return self.start + flat_offset(self.extent, (image, row, column)) * self.stride
+
+    def stage(
+        self, args: Arguments, formula: Expr, shape: Shape, origin: Sequence[Expr], pitch: Pair
+    ) -> None:
+        """Fill with a formula over `shape`, and with zeros outside it."""
+        k, channels = self.k, self.channels
+        with nest(k, self.extent) as local:
+            pixel = [start + i * step for start, i, step in zip(origin, local, (1, *pitch))]
+            n, y, x = ((i >= 0) & (i < size) for i, size in zip(pixel, shape))
+            with k.when(n & y & x):
+                for c, lanes in channels.vectors(k, [formula], self.lanes):
+                    (value,) = args.evaluate([formula], [*pixel, channels.start + c], lanes=lanes)
+                    k.store(self.at(*local) + c, value, lanes)
+            with k.when(~(n & y & x)):
+                for c, lanes in channels.pieces(k, self.lanes):
+                    k.store(self.at(*local) + c, 0, lanes)
+
+    def drain(
+        self, args: Arguments, epilogue: Map, origin: Sequence[Expr], totals: Mapping[Store, Pointer]
+    ) -> None:
+        """Run the epilogue on the part that lies inside its shape. `totals` hold this slab's channels."""
+        k, channels = self.k, self.channels
+        with nest(k, list(map(clipped, self.extent, origin, epilogue.shape))) as local:
+            pixel = [start + i for start, i in zip(origin, local)]
+            for c, lanes in channels.vectors(k, epilogue.formulas, self.lanes):
+
+                def accumulate(store: Store, value: Expr, c: Expr = c, lanes: int = lanes) -> None:
+                    accumulate_at(k, totals[store] + c, store, value, lanes)
+
+                result = k.load(self.at(*local) + c, lanes)
+                write_stores(args, epilogue, [*pixel, channels.start + c], lanes, accumulate, result)

@@ -1,0 +1,39 @@
+"""Moves across the lanes of vectors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from cnnctl.graph.expr import Expr
+from cnnctl.kernels.language import shuffle, vector
+
+
+def resized(value: Expr, lanes: int) -> Expr:
+    """Cut to its first lanes, or grown with lanes that mean nothing."""
+    if value.lanes == lanes:
+        return value
+    if value.lanes == 1:
+        return vector([value] * lanes)
+    return shuffle(value, value, [min(lane, value.lanes - 1) for lane in range(lanes)])
+
+
+def folded(value: Expr, combine: Callable[[Expr, Expr], Expr]) -> Expr:
+    """All lanes combined into a scalar, by halves."""
+    if value.lanes == 1:
+        return value
+    half = value.lanes // 2
+    low, high = (shuffle(value, value, range(start, start + half)) for start in (0, half))
+    total = folded(combine(low, high), combine)
+    return combine(total, shuffle(value, value, [value.lanes - 1])) if value.lanes % 2 else total
+
+
+def transposed(rows: Sequence[Expr]) -> list[Expr]:
+    """A square of vectors, transposed by swapping ever smaller blocks across the diagonal."""
+    rows, size = list(rows), len(rows)
+    for block in (size >> shift for shift in range(1, size.bit_length())):
+        upper = [size + j - block if j & block else j for j in range(size)]
+        lower = [size + j if j & block else j + block for j in range(size)]
+        for i in (i for i in range(size) if not i & block):
+            a, b = rows[i], rows[i + block]
+            rows[i], rows[i + block] = shuffle(a, b, upper), shuffle(a, b, lower)
+    return rows

@@ -1,0 +1,71 @@
+"""float32 functions as polynomials, since LLVM would call the C library once per lane.
+
+Each is good to a few units in the last place, and passes a NaN through.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from cnnctl.graph.dtypes import DType
+from cnnctl.graph.expr import Expr
+from cnnctl.graph.maths import clamp, floor, minimum, where
+from cnnctl.kernels.language import bitcast
+
+# ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
+LN2_HIGH = 355 / 512
+LN2_LOW = math.log(2) - LN2_HIGH
+# Chebyshev interpolants: erf(x) / x in x * x on 0..1, and log(erfc(x)) in x - 1 on 1..4.
+# fmt: off
+ERF_NEAR = [1.12837917, -0.376126267, 0.112835947, -0.026854212, 5.18908742e-3, -8.01686429e-4, 7.87587508e-5]
+ERF_FAR = [-1.84960551, -2.6389677, -0.843104742, -0.0415757404, 0.010077808, -2.05430096e-3,
+           3.20239568e-4, -3.29608318e-5, 1.63715145e-6]
+# fmt: on
+
+
+def _horner(x: Expr, coefficients: Sequence[float]) -> Expr:
+    total = x * coefficients[-1] + coefficients[-2]
+    for coefficient in coefficients[-3::-1]:
+        total = total * x + coefficient
+    return total
+
+
+def _split_exp(x: Expr) -> tuple[Expr, Expr]:
+    """A power of two `p` and a small `q` such that exp(x) = p * (1 + q). At the ends p is 0 or infinite."""
+    x = clamp(x, -88.0, 89.0)
+    n = floor(x * (1 / math.log(2)) + 0.5)
+    r = x - n * LN2_HIGH - n * LN2_LOW
+    exponent = where(n.equals(n), n, 0).to(DType.int32)
+    power = bitcast((exponent + 127) << 23, DType.float32)
+    return power, r * _horner(r, [1 / math.factorial(i) for i in range(1, 8)])
+
+
+def exp(x: Expr) -> Expr:
+    power, rest = _split_exp(x)
+    return power * (1 + rest)
+
+
+def log(x: Expr) -> Expr:
+    """With x = m * 2**n and m near 1, log(m) = 2 * atanh((m - 1) / (m + 1))."""
+    bits = bitcast(x, DType.int32)
+    biased = (bits + (0x3F800000 - 0x3F3504F3)) >> 23  # rounds up from a mantissa of sqrt(2)
+    m, n = bitcast(bits - ((biased - 127) << 23), DType.float32), (biased - 127).to(DType.float32)
+    s = (m - 1) / (m + 1)
+    value = n * LN2_HIGH + (n * LN2_LOW + s * _horner(s * s, [2 / i for i in (1, 3, 5, 7, 9)]))
+    special = where(x.equals(0), -math.inf, where(x > 0, x, math.nan))
+    return where((x > 0) & (x < math.inf), value, special)
+
+
+def tanh(x: Expr) -> Expr:
+    power, rest = _split_exp(2 * clamp(x, -10.0, 10.0))
+    expm1 = power * rest + (power - 1)
+    return expm1 / (expm1 + 2)
+
+
+def erf(x: Expr) -> Expr:
+    far = 1 - exp(_horner(minimum(abs(x), 4.0) - 1, ERF_FAR))
+    return where(abs(x) < 1, x * _horner(x * x, ERF_NEAR), where(x < 0, -far, far))
+
+
+POLYNOMIALS: dict[str, Callable[[Expr], Expr]] = {"exp": exp, "log": log, "tanh": tanh, "erf": erf}
