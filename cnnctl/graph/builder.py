@@ -131,7 +131,9 @@ class Graph:
         gradients: dict[Tensor, Tensor] = {}
         maps: dict[Shape, list[Store]] = defaultdict(list)
         for x in inputs:
-            if x.over(shape) in parts:
+            if parts.get(x.over(shape)) is dy.over(shape) and x.shape == dy.shape == shape:
+                gradients[x] = dy
+            elif x.over(shape) in parts:
                 gradients[x] = self.tensor(x.shape, x.dtype)
                 reduce: Reduction | None = None if x.shape == shape else "sum"
                 maps[x.shape].append(Store(gradients[x], parts[x.over(shape)], reduce))

@@ -96,7 +96,14 @@ class If:
     body: list[Statement] = field(default_factory=list)
 
 
-Statement = Read | Write | Prefetch | Barrier | Loop | If
+@dataclass(frozen=True)
+class Routine:
+    """Code that a CPU compiles as a function of its own. It shares no variable or private array."""
+
+    body: list[Statement] = field(default_factory=list)
+
+
+Statement = Read | Write | Prefetch | Barrier | Loop | If | Routine
 
 
 class Kernel:
@@ -168,6 +175,14 @@ class Kernel:
         if condition.op != "const":
             self._block.append(branch)
         with self._inside(self._block if condition.is_const(True) else branch.body):
+            yield
+
+    @contextlib.contextmanager
+    def routine(self) -> Iterator[None]:
+        """Gives hot loops all the registers: left together, one's constants would evict another's sums."""
+        routine = Routine()
+        self._block.append(routine)
+        with self._inside(routine.body):
             yield
 
     @contextlib.contextmanager

@@ -11,6 +11,7 @@ import contextlib
 import itertools
 import struct
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -24,6 +25,7 @@ from cnnctl.kernels.language import (
     Pointer,
     Prefetch,
     Read,
+    Routine,
     Statement,
     Variable,
     Write,
@@ -31,6 +33,9 @@ from cnnctl.kernels.language import (
 from cnnctl.kernels.polynomials import POLYNOMIALS
 
 CACHE_LINE = 64
+ATTRIBUTES = (
+    'attributes #0 = { noinline nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" }'
+)
 
 # fmt: off
 TYPES = {
@@ -60,35 +65,26 @@ def scratch_layout(kernel: Kernel) -> tuple[dict[Array, int], int]:
 
 
 def print_llvm(kernel: Kernel, name: str) -> str:
-    printer = _Printer()
-    printer.block(kernel.body)
-    passed = [array for array in kernel.arrays if array.space != "private"]
-    parameters = [f"ptr noalias dereferenceable({a.size * a.dtype.itemsize}) %{a.name}" for a in passed]
-    return "\n".join([
-        f"define internal void @body({', '.join([*parameters, 'i64 %group'])}) #0 {{",
-        *(f"%{a.name} = alloca [{a.size} x {TYPES[a.dtype]}], align 64" for a in kernel.arrays if a not in passed),
-        *(f"%{v.name} = alloca {_type(v.dtype, v.lanes)}" for v in kernel.variables),
-        *printer.lines,
-        "ret void\n}",
-        _entry_point(kernel, name, passed),
-        *sorted(printer.declarations),
-        'attributes #0 = { noinline nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" }',
-    ])  # fmt: skip
-
-
-def _entry_point(kernel: Kernel, name: str, passed: list[Array]) -> str:
-    lines = [f"define void @{name}(ptr %arguments, ptr %scratch, i64 %group) nounwind {{"]
-    for slot, array in enumerate(array for array in passed if array.space == "argument"):
-        lines.append(f"%{array.name}.slot = getelementptr ptr, ptr %arguments, i64 {slot}")
-        lines.append(f"%{array.name} = load ptr, ptr %{array.name}.slot")
+    entry = _Function(_Module())
+    for slot, array in enumerate(array for array in kernel.arrays if array.space == "argument"):
+        address = entry.emit(f"getelementptr ptr, ptr %arguments, i64 {slot}")
+        entry.lines.append(f"%{array.name} = load ptr, ptr {address}")
     for array, offset in scratch_layout(kernel)[0].items():
-        lines.append(f"%{array.name} = getelementptr i8, ptr %scratch, i64 {offset}")
-    lines.append(f"call void @body({''.join(f'ptr %{array.name}, ' for array in passed)}i64 %group)")
-    return "\n".join([*lines, "ret void\n}"])
+        entry.lines.append(f"%{array.name} = getelementptr i8, ptr %scratch, i64 {offset}")
+    entry.routine(kernel.body)
+    head = f"define void @{name}(ptr %arguments, ptr %scratch, i64 %group) nounwind {{"
+    module = [*entry.module.functions, *sorted(entry.module.declarations), ATTRIBUTES]
+    return "\n".join([head, *entry.lines, "ret void\n}", *module])
 
 
 def _type(dtype: DType, lanes: int) -> str:
     return TYPES[dtype] if lanes == 1 else f"<{lanes} x {TYPES[dtype]}>"
+
+
+def _allocation(local: Array | Variable) -> str:
+    if isinstance(local, Variable):
+        return f"%{local.name} = alloca {_type(local.dtype, local.lanes)}"
+    return f"%{local.name} = alloca [{local.size} x {TYPES[local.dtype]}], align {CACHE_LINE}"
 
 
 def _literal(expr: Expr) -> str:
@@ -112,10 +108,18 @@ def _conversion(source: DType, target: DType) -> str:
     return "trunc" if target.itemsize < source.itemsize else "zext" if source in unsigned else "sext"
 
 
-class _Printer:
-    def __init__(self) -> None:
+@dataclass
+class _Module:
+    functions: list[str] = field(default_factory=list)
+    declarations: set[str] = field(default_factory=set)
+
+
+class _Function:
+    def __init__(self, module: _Module) -> None:
+        self.module = module
         self.lines: list[str] = []
-        self.declarations: set[str] = set()
+        self.storage: dict[Array | Variable, None] = {}  # all that it touches
+        self.inputs: dict[Expr, None] = {}  # the names that it takes from its caller
         self._names: dict[Expr, str] = {}
         self._numbers = itertools.count()
 
@@ -134,6 +138,22 @@ class _Printer:
                 case If(condition, body):
                     with self.guarded(self.name(condition)):
                         self.block(body)
+                case Routine(body):
+                    self.routine(body)
+
+    def routine(self, body: Sequence[Statement]) -> None:
+        inner = _Function(self.module)
+        inner.block(body)
+        arrays = [x for x in inner.storage if isinstance(x, Array) and x.space != "private"]
+        self.storage.update(dict.fromkeys(arrays))
+        name = f"routine{len(self.module.functions)}"
+        parameters = [f"ptr noalias dereferenceable({a.size * a.dtype.itemsize}) %{a.name}" for a in arrays]
+        parameters += [f"{_type(x.dtype, x.lanes)} %{x.attr}" for x in inner.inputs]
+        head = f"define internal void @{name}({', '.join(parameters)}) #0 {{"
+        allocations = [_allocation(x) for x in inner.storage if x not in arrays]
+        self.module.functions.append("\n".join([head, *allocations, *inner.lines, "ret void\n}"]))
+        arguments = [f"ptr %{a.name}" for a in arrays] + [self.typed(x, x.lanes) for x in inner.inputs]
+        self.lines.append(f"call void @{name}({', '.join(arguments)})")
 
     def emit(self, instruction: str) -> str:
         name = f"%t{next(self._numbers)}"
@@ -142,7 +162,7 @@ class _Printer:
 
     def call(self, returns: str, function: str, arguments: Sequence[str]) -> str:
         types = (text[: text.index(">") + 1] if text[0] == "<" else text.split()[0] for text in arguments)
-        self.declarations.add(f"declare {returns} @{function}({', '.join(types)}) nounwind")
+        self.module.declarations.add(f"declare {returns} @{function}({', '.join(types)}) nounwind")
         text = f"call {returns} @{function}({', '.join(arguments)})"
         if returns != "void":
             return self.emit(text)
@@ -162,6 +182,7 @@ class _Printer:
         with self.guarded(self.emit(f"icmp slt i64 {start}, {stop}")):
             self.lines.append(f"br label %{i}.enter\n{i}.enter:\nbr label %{i}.body\n{i}.body:")
             self.lines.append(f"%{i} = phi i64 [{start}, %{i}.enter], [%{i}.next, %{i}.latch]")
+            self._names[loop.counter] = f"%{i}"
             self.block(loop.body)
             self.lines.append(f"br label %{i}.latch\n{i}.latch:\n%{i}.next = add nsw i64 %{i}, {loop.step}")
             again = self.emit(f"icmp slt i64 %{i}.next, {stop}")
@@ -169,6 +190,7 @@ class _Printer:
 
     def address(self, pointer: Pointer) -> str:
         step = f"getelementptr {TYPES[pointer.array.dtype]}, ptr"
+        self.storage[pointer.array] = None
         varying, fixed = split_constant(pointer.offset)
         base = self.emit(f"{step} %{pointer.array.name}, i64 {self.name(varying)}")
         return self.emit(f"{step} {base}, i64 {fixed}") if fixed else base
@@ -182,6 +204,7 @@ class _Printer:
 
     def write(self, target: Pointer | Variable, value: Expr, lanes: int) -> None:
         if isinstance(target, Variable):
+            self.storage[target] = None
             self.lines.append(f"store {self.typed(value, lanes)}, ptr %{target.name}")
             return
         dtype = target.array.dtype
@@ -221,6 +244,7 @@ class _Printer:
             case "const":
                 return _literal(expr)
             case "name":
+                self.inputs[expr] = None
                 return f"%{expr.attr}"
             case "cast":
                 return self.converted(self.name(args[0]), args[0].dtype, expr.dtype, lanes)
@@ -287,7 +311,8 @@ class _Printer:
         return value
 
     def shuffle(self, expr: Expr) -> str:
-        (a, b), picks = expr.args, expr.attr
+        a, b = expr.args
+        picks: tuple[int, ...] = expr.attr
         if len(picks) == 1:
             return self.scalars(a if picks[0] < a.lanes else b)[picks[0] % a.lanes]
         mask = f"<{len(picks)} x i32> <{', '.join(f'i32 {pick}' for pick in picks)}>"

@@ -7,8 +7,9 @@ from dataclasses import replace
 
 from cnnctl.backends.base import Address, Algorithm, Launch
 from cnnctl.backends.cpu.algorithms import Rules, template
+from cnnctl.backends.cpu.codegen import host_target
 from cnnctl.backends.cpu.executable import Call, CpuExecutable, Team
-from cnnctl.backends.cpu.library import generator_version, host_target, library
+from cnnctl.backends.cpu.library import generator_version, library
 from cnnctl.backends.host import HostBackend, usable_cores
 from cnnctl.graph.dtypes import DType
 from cnnctl.graph.ops import Conv, Map

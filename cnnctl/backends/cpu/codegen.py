@@ -1,31 +1,26 @@
-"""LLVM IR to object code. Also a script, since llvmlite compiles on one thread per process.
-
-As a script it takes a target's three fields, and answers each IR module on its standard input with an object.
-Both travel as a length and then the bytes.
-It imports nothing of cnnctl, to start quickly.
-"""
+"""LLVM IR to object code."""
 
 from __future__ import annotations
 
-import functools
-import sys
-from typing import IO, Any
+from typing import Any
 
 import llvmlite.binding as llvm
 
+from cnnctl.kernels.cpu.target import Target
 
-@functools.cache
-def _initialize() -> None:
+
+def host_target() -> Target:
+    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
+
+
+def target_machine(target: Target) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    family = llvm.Target.from_triple(target.triple)
+    return family.create_target_machine(cpu=target.cpu, features=target.features, opt=2, jit=True)
 
 
-def target_machine(triple: str, cpu: str, features: str) -> Any:
-    _initialize()
-    return llvm.Target.from_triple(triple).create_target_machine(cpu=cpu, features=features, opt=2, jit=True)
-
-
-def compile_object(source: str, machine: Any) -> bytes:
+def optimised(source: str, machine: Any) -> Any:
     module = llvm.parse_assembly(source)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)
@@ -33,20 +28,9 @@ def compile_object(source: str, machine: Any) -> bytes:
     tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = False
     passes = llvm.create_pass_builder(machine, tuning)
     passes.getModulePassManager().run(module, passes)
-    return bytes(machine.emit_object(module))
+    return module
 
 
-def send(stream: IO[bytes], message: bytes) -> None:
-    stream.write(len(message).to_bytes(8, "little") + message)
-    stream.flush()
-
-
-def receive(stream: IO[bytes]) -> bytes:
-    """Empty at the end of the stream."""
-    return stream.read(int.from_bytes(stream.read(8), "little"))
-
-
-if __name__ == "__main__":
-    _machine = target_machine(*sys.argv[1:])
-    while _source := receive(sys.stdin.buffer):
-        send(sys.stdout.buffer, compile_object(_source.decode(), _machine))
+def compile_object(source: str, target: Target) -> bytes:
+    machine = target_machine(target)
+    return bytes(machine.emit_object(optimised(source, machine)))

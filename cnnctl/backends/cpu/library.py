@@ -2,31 +2,28 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import hashlib
-import queue
+import signal
 import struct
-import subprocess
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import astuple, dataclass
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 import llvmlite
 import llvmlite.binding as llvm
 
 import cnnctl
-from cnnctl.backends.cpu import codegen
+from cnnctl.backends.cpu.codegen import compile_object, target_machine
 from cnnctl.cache import cache_folder, publish
-from cnnctl.errors import RunError
 from cnnctl.kernels.cpu.recipe import Recipe
 from cnnctl.kernels.cpu.target import Target
 from cnnctl.kernels.llvm import print_llvm, scratch_layout
 
 HEADER = struct.Struct("<2q")  # chunks and scratch bytes; after a SHA-256 of the rest, before the object
-KERNELS_PER_PROCESS = 4  # fewer compile faster than a process starts
+KERNELS_PER_PROCESS = 8  # fewer compile faster than a process starts
 
 
 @dataclass(frozen=True)
@@ -34,10 +31,6 @@ class Native:
     address: int
     chunks: int
     scratch_bytes: int
-
-
-def host_target() -> Target:
-    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
 
 
 @functools.cache
@@ -57,10 +50,7 @@ class Library:
 
     def __init__(self, target: Target) -> None:
         self.target = target
-        self._engine = llvm.create_mcjit_compiler(
-            llvm.parse_assembly(""), codegen.target_machine(*astuple(target))
-        )
-        self._machine = codegen.target_machine(*astuple(target))
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine(target))
         self._loaded: dict[str, Native] = {}
         self._scratch: dict[str, int] = {}
 
@@ -92,36 +82,17 @@ class Library:
     def _load(self, sources: dict[str, Callable[[], tuple[bytes, str]]], processes: int) -> None:
         entries = {name: _read(name) for name in sources if name not in self._loaded}
         missing = [name for name, entry in entries.items() if not entry]
-
-        def build(name: str, header: bytes, source: str) -> None:
-            entries[name] = entry = header + compiler(source)
-            publish(cache_folder("kernels") / name, hashlib.sha256(entry).digest() + entry)
-
-        processes = min(processes, len(missing) // KERNELS_PER_PROCESS)
-        with self._compiler(processes) as compiler, ThreadPoolExecutor(max(1, processes)) as pool:
-            for job in [pool.submit(build, name, *sources[name]()) for name in missing]:
-                job.result()
+        with _compilers(min(processes, len(missing) // KERNELS_PER_PROCESS)) as pool:
+            traced = ((name, *sources[name]()) for name in missing)
+            jobs = [(name, head, pool.submit(compile_object, ir, self.target)) for name, head, ir in traced]
+            for name, head, job in jobs:
+                entries[name] = entry = head + job.result()
+                publish(cache_folder("kernels") / name, hashlib.sha256(entry).digest() + entry)
         for entry in entries.values():
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(entry[HEADER.size :]))
         self._engine.finalize_object()
         for name, entry in entries.items():
             self._loaded[name] = Native(self._engine.get_function_address(name), *HEADER.unpack_from(entry))
-
-    @contextlib.contextmanager
-    def _compiler(self, processes: int) -> Iterator[Callable[[str], bytes]]:
-        if processes <= 1:
-            yield lambda source: codegen.compile_object(source, self._machine)
-            return
-        command = [sys.executable, "-P", codegen.__file__, *astuple(self.target)]
-        idle: queue.SimpleQueue[subprocess.Popen[bytes]] = queue.SimpleQueue()
-        with contextlib.ExitStack() as stack:
-            for _ in range(processes):
-                # In a process group of its own, so that Ctrl-C reaches only us. It ends when its input does.
-                pipe = subprocess.PIPE
-                idle.put(
-                    stack.enter_context(subprocess.Popen(command, stdin=pipe, stdout=pipe, process_group=0))
-                )
-            yield functools.partial(_compile_in, idle)
 
 
 @functools.cache
@@ -129,16 +100,14 @@ def library(target: Target) -> Library:
     return Library(target)
 
 
-def _compile_in(idle: queue.SimpleQueue[subprocess.Popen[bytes]], source: str) -> bytes:
-    process = idle.get()
-    try:
-        assert process.stdin and process.stdout
-        codegen.send(process.stdin, source.encode())
-        if code := codegen.receive(process.stdout):
-            return code
-        raise RunError(f"the kernel compiler stopped with status {process.wait()}")
-    finally:
-        idle.put(process)
+def _compilers(processes: int) -> Executor:
+    """llvmlite compiles on one thread per process."""
+    if processes <= 1:
+        return ThreadPoolExecutor(1)
+    import loky  # unlike multiprocessing, it neither forks our threads nor runs the user's script again
+
+    ignore_interrupts = {"initializer": signal.signal, "initargs": (signal.SIGINT, signal.SIG_IGN)}
+    return cast(Executor, loky.ProcessPoolExecutor(processes, **ignore_interrupts))
 
 
 def _source(recipe: Recipe, name: str) -> tuple[bytes, str]:

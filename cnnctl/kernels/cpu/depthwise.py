@@ -10,6 +10,7 @@ from cnnctl.graph.expr import Expr, const
 from cnnctl.kernels.cpu.loops import nest, pieces
 from cnnctl.kernels.cpu.slabs import Slab
 from cnnctl.kernels.cpu.template import FilterPass, MapPass
+from cnnctl.kernels.cpu.vectors import write_sums
 from cnnctl.kernels.formulas import Arguments
 from cnnctl.kernels.language import Pointer
 
@@ -63,8 +64,4 @@ class DepthwiseFilter(FilterPass):
                     (i, j): self.gradient_row(gradient, (first + i) * columns.kernel + j, 0) + c
                     for i, j in taps
                 }
-                with k.when(adding):
-                    for tap, total in sums.items():
-                        k.set(total, k.get(total) + k.load(targets[tap], lanes))
-                for tap, total in sums.items():
-                    k.store(targets[tap], k.get(total))
+                write_sums(k, [(targets[tap], total, lanes) for tap, total in sums.items()], adding)

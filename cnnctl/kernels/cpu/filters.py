@@ -95,7 +95,7 @@ class Filters:
         backward = self.owner.conv.kind == "backward_data"
         _, _, inputs, outputs = self.owner.weight.shape
         i, o = (result, source) if backward else (source, result)
-        with k.loop(self.taps) as tap:
+        with k.routine(), k.loop(self.taps) as tap:
             start = flat_offset(
                 (self.taps, inputs, outputs), (tap, i, group * (outputs // self.owner.groups) + o)
             )
@@ -109,7 +109,7 @@ class Filters:
                 width,
             )
         if self.transform and spare:
-            with k.loop(depth) as d, k.loop(width, self.owner.lanes) as c:
+            with k.routine(), k.loop(depth) as d, k.loop(width, self.owner.lanes) as c:
                 cell = d * self.panel + c
                 self.transform.between_planes(k, spare + cell, target + cell, self.plane, self.owner.lanes)
 

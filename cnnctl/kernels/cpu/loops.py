@@ -47,13 +47,13 @@ def pieces(
 
 
 def even_pieces(k: Kernel, total: int, limit: int) -> Iterator[tuple[Expr, int]]:
-    """As few pieces as `limit` allows, whose widths differ by one at most."""
+    """As few pieces as `limit` allows, whose widths differ by one at most. Each width is a routine."""
     size = even_size(total, limit)
     boundary = (total - (size - 1) * ceil_div(total, size)) * size
-    with k.loop(boundary, size) as i:
+    with k.routine(), k.loop(boundary, size) as i:
         yield i, size
     if boundary < total:
-        with k.loop(total, size - 1, boundary) as i:
+        with k.routine(), k.loop(total, size - 1, boundary) as i:
             yield i, size - 1
 
 

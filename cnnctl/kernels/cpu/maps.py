@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
@@ -166,7 +167,6 @@ def segments(
             other = expr.args[expr.args[0] is index(axis, size)]
             if other.op == "const":
                 cuts.add(other.attr + ((expr.op == "le") == (other is expr.args[1])))
-    ordered = sorted(cuts)
-    for start, stop in zip(ordered, ordered[1:]):
+    for start, stop in itertools.pairwise(sorted(cuts)):
         for i, width in pieces(k, stop - start, lanes):
             yield i + start, width

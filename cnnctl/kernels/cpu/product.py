@@ -8,7 +8,7 @@ from cnnctl.graph.dtypes import DType
 from cnnctl.graph.expr import NEVER, Expr, const
 from cnnctl.kernels.cpu.loops import ceil_div, pieces
 from cnnctl.kernels.cpu.target import Target
-from cnnctl.kernels.cpu.vectors import resized
+from cnnctl.kernels.cpu.vectors import write_sums
 from cnnctl.kernels.language import Kernel, Pointer
 
 MOST_ROWS = 12
@@ -55,14 +55,9 @@ class Tile:
 
     def store(self, c: Sequence[Pointer], adding: Expr = NEVER) -> None:
         """Write each row, on top of what is there where `adding` holds."""
-        k = self.k
         cells = [
             (row + column, total, min(self.lanes, self.width - column))
             for row, sums in zip(c, self.sums)
             for column, total in zip(self.columns, sums)
         ]
-        with k.when(adding):
-            for pointer, total, lanes in cells:
-                k.set(total, k.get(total) + resized(k.load(pointer, lanes), self.lanes))
-        for pointer, total, lanes in cells:
-            k.store(pointer, resized(k.get(total), lanes))
+        write_sums(self.k, cells, adding)

@@ -56,7 +56,7 @@ class Slab:
     ) -> None:
         """Fill with a formula over `shape`, and with zeros outside it."""
         k, channels = self.k, self.channels
-        with nest(k, self.extent) as local:
+        with k.routine(), nest(k, self.extent) as local:
             pixel = [start + i * step for start, i, step in zip(origin, local, (1, *pitch))]
             n, y, x = ((i >= 0) & (i < size) for i, size in zip(pixel, shape))
             with k.when(n & y & x):
@@ -72,7 +72,7 @@ class Slab:
     ) -> None:
         """Run the epilogue on the part that lies inside its shape. `totals` hold this slab's channels."""
         k, channels = self.k, self.channels
-        with nest(k, list(map(clipped, self.extent, origin, epilogue.shape))) as local:
+        with k.routine(), nest(k, list(map(clipped, self.extent, origin, epilogue.shape))) as local:
             pixel = [start + i for start, i in zip(origin, local)]
             for c, lanes in channels.vectors(k, epilogue.formulas, self.lanes):
 

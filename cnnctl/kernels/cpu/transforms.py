@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cnnctl.graph.expr import NEVER, Expr, const
+from cnnctl.kernels.cpu.vectors import write_sums
 from cnnctl.kernels.cpu.toom_cook import Matrix
 from cnnctl.kernels.language import Kernel, Pointer
 
@@ -33,21 +34,15 @@ class TileTransform:
         """One axis at a time, through a small buffer: a whole tile would not fit in registers anyway."""
         (height, inputs), width = self.rows.shape, self.columns.shape[1]
         half = k.array("private", source(0, 0).array.dtype, height * width * lanes)
-        with k.loop(width) as j:
-            for i, value in enumerate(
-                product(self.rows, [k.load(source(i, j), lanes) for i in range(inputs)])
-            ):
-                k.store(half + (i * width + j) * lanes, value, lanes)
-        with k.loop(height) as i:
+        with k.loop(width) as column:
+            line = product(self.rows, [k.load(source(i, column), lanes) for i in range(inputs)])
+            for i, value in enumerate(line):
+                k.store(half + (i * width + column) * lanes, value, lanes)
+        with k.loop(height) as row:
             line = product(
-                self.columns, [k.load(half + (i * width + j) * lanes, lanes) for j in range(width)]
+                self.columns, [k.load(half + (row * width + j) * lanes, lanes) for j in range(width)]
             )
-            values = [k.variable(value, lanes) for value in line]
-            with k.when(adding):
-                for j, value in enumerate(values):
-                    k.set(value, k.get(value) + k.load(target(i, j), lanes))
-            for j, value in enumerate(values):
-                k.store(target(i, j), k.get(value))
+            write_sums(k, [(target(row, j), k.variable(x, lanes), lanes) for j, x in enumerate(line)], adding)
 
     def from_planes(self, start: Pointer, stride: int) -> Place:
         return lambda i, j: start + (i * self.columns.shape[1] + j) * stride

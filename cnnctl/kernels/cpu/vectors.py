@@ -1,11 +1,11 @@
-"""Moves across the lanes of vectors."""
+"""Vectors of odd widths, and moves across lanes."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
 from cnnctl.graph.expr import Expr
-from cnnctl.kernels.language import shuffle, vector
+from cnnctl.kernels.language import Kernel, Pointer, Variable, shuffle, vector
 
 
 def resized(value: Expr, lanes: int) -> Expr:
@@ -15,6 +15,15 @@ def resized(value: Expr, lanes: int) -> Expr:
     if value.lanes == 1:
         return vector([value] * lanes)
     return shuffle(value, value, [min(lane, value.lanes - 1) for lane in range(lanes)])
+
+
+def write_sums(k: Kernel, sums: Sequence[tuple[Pointer, Variable, int]], adding: Expr) -> None:
+    """Store so many lanes of each variable, on top of what is there where `adding` holds."""
+    with k.when(adding):
+        for pointer, total, lanes in sums:
+            k.set(total, k.get(total) + resized(k.load(pointer, lanes), total.lanes))
+    for pointer, total, lanes in sums:
+        k.store(pointer, resized(k.get(total), lanes))
 
 
 def folded(value: Expr, combine: Callable[[Expr, Expr], Expr]) -> Expr:

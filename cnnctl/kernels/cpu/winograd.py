@@ -43,7 +43,7 @@ def _tiles(
     owner: ConvTemplate, slab: Slab, steps: tuple[int, int]
 ) -> Iterator[tuple[Expr, Callable[[Expr], Place]]]:
     """Loops over a box's tiles. Gives each one's number, and its pixels from a given channel on."""
-    with nest(slab.k, owner.boxes.extent) as (n, y, x):
+    with slab.k.routine(), nest(slab.k, owner.boxes.extent) as (n, y, x):
         corner = slab.at(n, y * steps[0], x * steps[1])
         yield (
             flat_offset(owner.boxes.extent, (n, y, x)),
@@ -119,7 +119,7 @@ class WinogradFilter(FilterPass):
                         a = [windows.at(plane, 0) + row + i for i in range(rows)]
                         tile.multiply(a, windows.row, b, panels.row, count)
                         tile.store([products.at(plane, row + i) for i in range(rows)])
-                with k.loop(channels) as row:
+                with k.routine(), k.loop(channels) as row:
                     for c, lanes in pieces(k, width, self.lanes):
                         taps = self.gradient_row(gradient, 0, first + row) + offset + c
                         sums = back.from_planes(products.at(0, row) + c, products.stride)
