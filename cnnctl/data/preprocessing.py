@@ -2,15 +2,37 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict
 
 Resize = Literal["stretch", "crop", "pad"]
 Interpolation = Literal["bilinear", "bicubic"]
 Depth = Literal["uint8", "uint16", "float32"]
-WHITE: dict[str, int] = {"uint8": 255, "uint16": 65535, "float32": 1}
+WHITE: dict[str, int] = {"uint8": 255, "uint16": 65535, "float32": 1}  # from shallow to deep
+LUMA = (0.299, 0.587, 0.114)  # grey from red, green and blue, by ITU-R 601
+
+
+class Native(NamedTuple):
+    """What one image, or several, are like before they are conformed."""
+
+    size: tuple[int, int] | None  # None if they differ
+    channels: int
+    dtype: Depth
+    unit_range: bool
+
+    def joined(self, other: Native) -> Native:
+        """What holds both without loss."""
+        return Native(
+            self.size if self.size == other.size else None,
+            max(self.channels, other.channels),
+            max(self.dtype, other.dtype, key=list(WHITE).index),
+            self.unit_range and other.unit_range,
+        )
 
 
 class Decoding(BaseModel):
@@ -33,9 +55,16 @@ class Decoding(BaseModel):
         return (*self.size, 1 if self.grey else self.channels)
 
     @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+    @property
     def scale(self) -> float:
         """The factor that brings stored integers to 0..1."""
         return 1 / WHITE[self.dtype]
+
+
+Policy = Callable[[Native], Decoding]  # how to store images that are like this; its repr must identify it
 
 
 class Preprocessing(Decoding):

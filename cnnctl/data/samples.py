@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from cnnctl.data.preprocessing import Preprocessing
 
 Array = NDArray[Any]
 Indices = NDArray[np.int32]
+Progress = Callable[[int, int], None]  # told how many images are decoded, and of how many
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +25,7 @@ class Samples:
     rows: Indices  # those that belong here, in order
     paths: Sequence[str] | None = None  # of all N rows, if they came from files
     skipped: Sequence[str] = ()  # "path: cause" of each unreadable file
+    digests: Array = field(default_factory=lambda: np.empty(0, np.uint64))  # of all N rows, if labelled
 
     def __len__(self) -> int:
         return len(self.rows)

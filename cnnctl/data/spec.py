@@ -69,7 +69,7 @@ class DataSpec(Spec):
         0.1, description="Validation data, a fraction of train, or none. A known name means its test split."
     )
     test: Location | None = Field(None, description="Data to score once, when training ends.")
-    split_seed: int = Field(0, ge=0, description="Chooses the samples of a validation fraction.")
+    split_seed: int = Field(0, ge=0, lt=2**32, description="Chooses the samples of a validation fraction.")
     group: str | None = Field(
         None,
         description="A CSV column, or a regular expression on file names: keeps related samples together.",

@@ -9,11 +9,9 @@ from typing import Literal
 from pydantic import Field
 
 from cnnctl.data.augment.base import Augmentation, Dice, Images
-from cnnctl.data.preprocessing import Preprocessing
+from cnnctl.data.preprocessing import LUMA, Preprocessing
 from cnnctl.graph.expr import Expr, Value, as_index
 from cnnctl.graph.maths import clamp, cos, sin
-
-LUMA = (0.299, 0.587, 0.114)
 
 
 class ColorJitter(Augmentation):

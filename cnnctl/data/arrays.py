@@ -1,0 +1,64 @@
+"""Users' arrays, checked and brought to the types that are stored."""
+
+from __future__ import annotations
+
+from typing import cast
+
+import numpy as np
+
+from cnnctl.data.limits import require_memory
+from cnnctl.data.preprocessing import Depth, Native
+from cnnctl.data.samples import Array
+from cnnctl.errors import InputError
+
+
+def as_images(x: Array, origin: object) -> Array:
+    """(N,H,W,C), (N,H,W) or (N,features) as (N,H,W,C) of uint8, uint16 or finite float32."""
+    if x.ndim not in (2, 3, 4) or x.size == 0:
+        raise InputError(
+            f"{origin}: expected samples shaped (N,H,W,C), (N,H,W) or (N,features), not {x.shape}."
+        )
+    if x.ndim == 4 and x.shape[3] > 4 and (x.shape[1] == 3 or x.shape[1:3] == (1, x.shape[3])):
+        raise InputError(
+            f"{origin}: the shape {x.shape} has its channels first. Put them last: x.transpose(0, 2, 3, 1)."
+        )
+    x = np.ascontiguousarray(_stored_type(x, origin))
+    return x[:, None, None] if x.ndim == 2 else x[..., None] if x.ndim == 3 else x
+
+
+def native_of(x: Array) -> Native:
+    """Of one stored image, or of an array of them."""
+    height, width, channels = x.shape[-3:]
+    unit_range = x.dtype.kind != "f" or bool(x.min() >= 0 and x.max() <= 1)
+    return Native((height, width), channels, cast(Depth, x.dtype.name), unit_range)
+
+
+def _stored_type(x: Array, origin: object) -> Array:
+    if x.dtype.kind not in "biuf":
+        raise InputError(f"{origin}: samples must be numbers, not {x.dtype}.")
+    if x.dtype.name in ("uint8", "uint16"):
+        return x.astype(x.dtype.name, copy=False)  # in this machine's byte order
+    if x.dtype.kind == "f" or x.ndim == 2:
+        return _finite_floats(x, origin)
+    if x.dtype.kind == "b":
+        return np.where(x, np.uint8(255), np.uint8(0))
+    if x.min() < 0 or x.max() > 255:
+        raise InputError(
+            f"{origin}: {x.dtype} pixels from {x.min()} to {x.max()} have no known bit depth. "
+            "Save them as uint16, which is scaled to 0..1, or as float32, which is taken as it is."
+        )
+    return x.astype(np.uint8)
+
+
+def _finite_floats(x: Array, origin: object) -> Array:
+    if x.dtype != np.float32:
+        require_memory(4 * x.size, origin)
+    with np.errstate(over="ignore", invalid="ignore"):
+        x = x.astype(np.float32, copy=False)
+    if not (np.isfinite(x.min()) and np.isfinite(x.max())):
+        row = next(row for row, sample in enumerate(x) if not np.isfinite(sample).all())
+        raise InputError(
+            f"{origin}: sample {row} holds NaN, infinity or a number too large for float32. "
+            "Remove the sample or fill in its values."
+        )
+    return x

@@ -1,0 +1,107 @@
+"""What is worth knowing about data before training on it."""
+
+from __future__ import annotations
+
+import contextlib
+import statistics
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from cnnctl.data.arrays import native_of
+from cnnctl.data.preprocessing import Native
+from cnnctl.data.samples import Data
+from cnnctl.data.sources import Columns, read_source
+from cnnctl.data.spec import locate
+from cnnctl.errors import InputError
+
+SURVEYED = 32  # files that a survey opens
+
+
+class Copy(NamedTuple):
+    split: str
+    sample: str
+    label: str
+
+
+@dataclass(frozen=True)
+class Audit:
+    counts: dict[str, dict[str, int]]  # by split, then by class
+    unreadable: list[str]  # "path: cause"
+    duplicates: list[list[Copy]]  # sets of identical images that are in more than one split
+    conflicts: list[list[Copy]]  # sets of identical images that have more than one class
+
+    @property
+    def warnings(self) -> list[str]:
+        found = []
+        for split, counts in self.counts.items():
+            if absent := [name for name, count in counts.items() if not count]:
+                found.append(f"{split} has no samples of {len(absent)} class(es), such as {absent[0]!r}.")
+        for sets, fault in (
+            (self.duplicates, "are in more than one split, which flatters the scores"),
+            (self.conflicts, "have more than one class"),
+        ):
+            if sets:
+                example = " = ".join(f"{copy.sample} ({copy.split}, {copy.label})" for copy in sets[0][:4])
+                found.append(f"{len(sets):,} image(s) {fault}, such as {example}.")
+        return found
+
+
+def audit(data: Data) -> Audit:
+    """Images are identical if their stored pixels are, whatever their files' names and formats."""
+    counts = {
+        split: dict(zip(data.classes, np.bincount(s.y[s.rows], minlength=len(data.classes)).tolist()))
+        for split, s in data.splits.items()
+    }
+    unreadable = list(dict.fromkeys(cause for samples in data.splits.values() for cause in samples.skipped))
+    sets = _identical(data)
+    duplicates = [copies for copies in sets if len({copy.split for copy in copies}) > 1]
+    conflicts = [copies for copies in sets if len({copy.label for copy in copies}) > 1]
+    return Audit(counts, unreadable, duplicates, conflicts)
+
+
+def _identical(data: Data) -> list[list[Copy]]:
+    digests, counts = np.unique(
+        np.concatenate([samples.digests[samples.rows] for samples in data.splits.values()]),
+        return_counts=True,
+    )
+    sets = defaultdict(list)
+    for split, samples in data.splits.items():
+        for row in samples.rows[np.isin(samples.digests[samples.rows], digests[counts > 1])].tolist():
+            sets[samples.digests[row]].append(Copy(split, samples.name(row), data.classes[samples.y[row]]))
+    return list(sets.values())
+
+
+@dataclass(frozen=True)
+class Survey:
+    counts: dict[str, int]  # by class
+    size: tuple[int, int]  # the median height and width
+    channels: int
+    from_files: bool
+
+
+def survey(path: str | Path, label: str | None = None) -> Survey:
+    """A quick look at training data, which opens only a few of its files."""
+    source = read_source(locate(path), Columns(label))
+    images, names = source.images, source.labels.names
+    natives = _some_natives(images) if isinstance(images, list) else [native_of(images)]
+    if not natives:
+        raise InputError(f"{source.origin}: its files, such as {images[0]}, are not readable images.")
+    height, width = map(statistics.median_low, zip(*(native.size or (0, 0) for native in natives)))
+    counts = dict(zip(names, np.bincount(source.labels.y, minlength=len(names)).tolist()))
+    return Survey(
+        counts, (height, width), max(native.channels for native in natives), isinstance(images, list)
+    )
+
+
+def _some_natives(paths: list[str]) -> list[Native]:
+    from cnnctl.data.decoder import Unreadable, read_picture
+
+    natives = []
+    for path in paths[:: max(1, len(paths) // SURVEYED)]:
+        with contextlib.suppress(Unreadable):
+            natives.append(read_picture(path, pages=True, size=(1, 1)).native)
+    return natives

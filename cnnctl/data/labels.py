@@ -1,0 +1,103 @@
+"""Class names, and the one map from name to index."""
+
+from __future__ import annotations
+
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from cnnctl.data.limits import MAX_CLASSES
+from cnnctl.data.samples import Array, Indices
+from cnnctl.errors import InputError
+from cnnctl.spec import unknown
+
+
+@dataclass(frozen=True, eq=False)
+class Labels:
+    """Each sample's class, as a place in the source's own list of names."""
+
+    names: tuple[str, ...]
+    y: Indices
+    numbered: bool = False  # whether the names are just the source's integers
+
+    def among(self, classes: Sequence[str], origin: str) -> Indices:
+        """The labels as places in another list, so that a class that is absent here shifts nothing."""
+        places = {name: place for place, name in enumerate(classes)}
+        if self.numbered and not any(name.lstrip("-").isdigit() for name in classes):
+            places = {str(place): place for place in range(len(classes))}
+        for name in (self.names[used] for used in np.unique(self.y)):
+            if name not in places:
+                raise InputError(
+                    f"{origin}: {unknown('class', name, places)} "
+                    "(the training data has no such class: rename or remove these samples)"
+                )
+        return np.array([places.get(name, 0) for name in self.names], np.int32)[self.y]
+
+
+def named_labels(given: Sequence[str], origin: object) -> Labels:
+    """Classes in sorted order, as PyTorch's ImageFolder has them."""
+    canonical = {name: _canonical(name) for name in set(given)}
+    names = tuple(sorted(set(canonical.values())))
+    _check_count(len(names), origin)
+    places = {name: place for place, name in enumerate(names)}
+    return Labels(names, np.fromiter((places[canonical[name]] for name in given), np.int32, len(given)))
+
+
+def array_labels(y: Array, count: int, origin: object, names: Sequence[str] | None = None) -> Labels:
+    """From one integer or text for each of `count` samples. Integers index `names`, if there are any."""
+    if y.shape not in ((count,), (count, 1)):
+        hint = " For one-hot rows, save y.argmax(1)." if y.ndim == 2 and len(y) == count else ""
+        raise InputError(f"{origin}: {count} samples need labels of shape ({count},), not {y.shape}.{hint}")
+    y = y.reshape(count)
+    if y.dtype.kind in "US":
+        labels = named_labels(texts(y, origin), origin)
+        return labels if names is None else _listed(labels.among(names, str(origin)), names, origin)
+    numbers = _whole_numbers(y, origin)
+    if names is not None:
+        return _listed(numbers, names, origin)
+    values, places = np.unique(numbers, return_inverse=True)
+    _check_count(len(values), origin)
+    return Labels(tuple(map(str, values.tolist())), places.astype(np.int32), numbered=True)
+
+
+def texts(array: Array, origin: object) -> list[str]:
+    try:
+        return [_canonical(v.decode() if isinstance(v, bytes) else str(v)) for v in array.ravel().tolist()]
+    except UnicodeDecodeError as error:
+        raise InputError(f"{origin}: the name {error.object!r} is not UTF-8. Save names as str.") from None
+
+
+def _canonical(name: str) -> str:
+    """One spelling for accents, which macOS stores apart from their letters, and valid Unicode."""
+    return unicodedata.normalize("NFC", name).encode(errors="backslashreplace").decode()
+
+
+def _whole_numbers(y: Array, origin: object) -> Array:
+    if y.dtype.kind not in "biuf":
+        raise InputError(f"{origin}: labels must be integers or text, not {y.dtype}.")
+    with np.errstate(invalid="ignore"):
+        numbers = y.astype(np.int64)
+    for row in np.flatnonzero(numbers != y)[:1]:
+        raise InputError(f"{origin}: the label in row {row} is {y[row]}. Classes must be integers or text.")
+    return numbers
+
+
+def _listed(numbers: Array, names: Sequence[str], origin: object) -> Labels:
+    _check_count(len(names), origin)
+    if len(set(names)) < len(names):
+        raise InputError(f"{origin}: two classes have the same name. Give each its own.")
+    for row in np.flatnonzero((numbers < 0) | (numbers >= len(names)))[:1]:
+        raise InputError(
+            f"{origin}: the label in row {row} is {numbers[row]}, but there are {len(names)} class names. "
+            f"Labels must run from 0 to {len(names) - 1}."
+        )
+    return Labels(tuple(names), numbers.astype(np.int32))
+
+
+def _check_count(count: int, origin: object) -> None:
+    if count > MAX_CLASSES:
+        raise InputError(
+            f"{origin}: {count:,} classes, over the limit of {MAX_CLASSES:,}. Are the labels ids?"
+        )

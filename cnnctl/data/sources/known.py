@@ -1,0 +1,100 @@
+"""Data sets known by name: downloaded once, and checksummed at every use."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import tarfile
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
+
+from cnnctl.cache import cache_folder, publish
+from cnnctl.data.sources.base import Source
+from cnnctl.data.sources.cifar import read_cifar, training_batches
+from cnnctl.data.sources.idx import read_idx
+from cnnctl.errors import RunError
+
+
+@dataclass(frozen=True)
+class Download:
+    url: str  # of the folder
+    files: Mapping[str, str]  # name to SHA-256
+    classes: tuple[str, ...] | None = None
+
+
+# fmt: off
+DOWNLOADS = {
+    "mnist": Download("https://ossci-datasets.s3.amazonaws.com/mnist/", {
+        "train-images-idx3-ubyte.gz": "440fcabf73cc546fa21475e81ea370265605f56be210a4024d2ca8f203523609",
+        "train-labels-idx1-ubyte.gz": "3552534a0a558bbed6aed32b30c495cca23d567ec52cac8be1a0730e8010255c",
+        "t10k-images-idx3-ubyte.gz": "8d422c7b0a1c1c79245a5bcf07fe86e33eeafee792b84584aec276f5a2dbc4e6",
+        "t10k-labels-idx1-ubyte.gz": "f7ae60f92e00ec6debd23a6088c31dbd2371eca3ffa0defaefb259924204aec6",
+    }),
+    "fashion-mnist": Download("https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion/", {  # noqa: E501
+        "train-images-idx3-ubyte.gz": "3aede38d61863908ad78613f6a32ed271626dd12800ba2636569512369268a84",
+        "train-labels-idx1-ubyte.gz": "a04f17134ac03560a47e3764e11b92fc97de4d1bfaf8ba1a3aa29af54cc90845",
+        "t10k-images-idx3-ubyte.gz": "346e55b948d973a97e58d2351dde16a484bd415d4595297633bb08f03db6a073",
+        "t10k-labels-idx1-ubyte.gz": "67da17c76eaffca5446c3361aaab5c3cd6d1c2608764d35dfb1850b086bf8dd5",
+    }, ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot")),  # noqa: E501
+    "cifar10": Download("https://www.cs.toronto.edu/~kriz/", {
+        "cifar-10-binary.tar.gz": "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd",
+    }),
+    "cifar100": Download("https://www.cs.toronto.edu/~kriz/", {
+        "cifar-100-binary.tar.gz": "58a81ae192c23a4be8b1804d68e518ed807d710a4eb253b1f2a199162a40d8ec",
+    }),
+}
+# fmt: on
+
+
+def read_known(name: str, held_out: bool) -> Source:
+    """The official training split, or else the official test split."""
+    import filelock
+
+    download, folder = DOWNLOADS[name], cache_folder(f"downloads/{name}")
+    first = next(iter(download.files))
+    with filelock.FileLock(folder / "lock"):
+        if first.endswith(".tar.gz"):
+            _unpack(download, first, folder)
+            source = read_cifar(
+                sorted(folder.glob("test*.bin")) if held_out else training_batches(folder), folder
+            )
+        else:
+            prefix = "t10k" if held_out else "train"
+            images, _ = (_fetch(download, file, folder) for file in download.files if file.startswith(prefix))
+            source = read_idx(images, download.classes)
+    use = "its official test split is held out" if held_out else "its official training split is used"
+    return replace(source, origin=name, notes=[f"{name}: {use} ({len(source.images):,} images)."])
+
+
+def _fetch(download: Download, file: str, folder: Path) -> Path:
+    """A copy that fails its checksum is downloaded again."""
+    import pooch
+
+    pooch.get_logger().setLevel(logging.ERROR)  # it would print
+    try:
+        return Path(pooch.retrieve(download.url + file, f"sha256:{download.files[file]}", file, folder))
+    except (OSError, ValueError) as error:  # no connection, or a wrong checksum
+        raise RunError(
+            f"cannot download {download.url + file}: {error}\n"
+            f"Try again, or fetch it on another machine and put it in {folder}"
+        ) from None
+
+
+def _unpack(download: Download, file: str, folder: Path) -> None:
+    """Unpacking takes seconds, so it is repeated only if the files differ from those last unpacked."""
+    record = folder / "unpacked"
+    if record.is_file() and record.read_bytes() == _digest(folder):
+        return
+    with tarfile.open(_fetch(download, file, folder)) as archive:
+        for member in archive:
+            if content := archive.extractfile(member):
+                publish(folder / PurePosixPath(member.name).name, content.read())
+    publish(record, _digest(folder))
+
+
+def _digest(folder: Path) -> bytes:
+    digest = hashlib.sha256()
+    for path in sorted([*folder.glob("*.bin"), *folder.glob("*.txt")]):
+        digest.update(path.read_bytes())
+    return digest.digest()
