@@ -1,1 +1,25 @@
-"""Train convolutional networks from a YAML job file."""
+"""Train convolutional networks from a YAML job file.
+
+run = cnnctl.train("job.yaml")
+cnnctl.load(run).predict("photo.jpg")
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from cnnctl.errors import InputError, RunError
+
+if TYPE_CHECKING:
+    from cnnctl.api import Interrupted, Model, Prediction, Run, Watcher, bench, check, load, train
+
+__all__ = [
+    "InputError", "Interrupted", "Model", "Prediction", "Run", "RunError", "Watcher", "bench", "check",
+    "load", "train",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> object:
+    """Import the engine on first use, so that `cnnctl --help` does not wait for it."""
+    if name not in __all__:
+        raise AttributeError(f"module 'cnnctl' has no attribute {name!r}")
+    return getattr(import_module("cnnctl.api"), name)

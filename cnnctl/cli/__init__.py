@@ -1,0 +1,49 @@
+"""The command line: its entry point, and the exit status of each way to fail."""
+
+from __future__ import annotations
+
+import shlex
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from cnnctl.cli.commands import app
+from cnnctl.cli.text import say
+from cnnctl.errors import InputError, RunError
+from cnnctl.training.signals import Interrupted, on_stop_signal
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        with on_stop_signal(_interrupt):
+            app(arguments, prog_name="cnnctl")
+    except InputError as error:
+        _fail(2, f"Error: {error}")
+    except RunError as error:
+        _fail(1, f"Error: {error}")
+    except MemoryError:
+        _fail(
+            1,
+            "Error: out of memory. Close other programs, or set a train.micro_batch or a smaller data.size.",
+        )
+    except Interrupted as stop:
+        _fail(128 + stop.cause, f"Stopped by {stop.cause.name}.{_how_to_resume(stop, arguments)}")
+
+
+def _interrupt(cause: signal.Signals) -> NoReturn:
+    raise Interrupted(cause)
+
+
+def _how_to_resume(stop: Interrupted, arguments: Sequence[str]) -> str:
+    if stop.folder is None:
+        return ""
+    out = [] if any(a.partition("=")[0] == "--out" for a in arguments) else ["--out", str(stop.folder)]
+    command = ["cnnctl", *(a for a in arguments if a != "--resume"), *out, "--resume"]
+    return f" A checkpoint is saved in {stop.folder}. To continue:\n  {shlex.join(command)}"
+
+
+def _fail(status: int, message: str) -> NoReturn:
+    say(message, sys.stderr)
+    sys.exit(status)

@@ -1,0 +1,35 @@
+"""A trained run as a file for other programs. The file's extension picks the format."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from cnnctl.errors import InputError
+from cnnctl.training.checkpoint import Checkpoint
+from cnnctl.training.files import write_file, writing
+
+
+def _safetensors(checkpoint: Checkpoint) -> bytes:
+    return checkpoint.weights.encode()
+
+
+def _npz(checkpoint: Checkpoint) -> bytes:
+    archive = io.BytesIO()
+    np.savez(archive, **checkpoint.weights.tensors)  # type: ignore[arg-type]  # no name is allow_pickle
+    return archive.getvalue()
+
+
+FORMATS: dict[str, Callable[[Checkpoint], bytes]] = {".safetensors": _safetensors, ".npz": _npz}
+
+
+def export(checkpoint: Checkpoint, path: Path) -> None:
+    if path.suffix.lower() not in FORMATS:
+        raise InputError(f"{path}: cannot tell the format. End the name with {' or '.join(FORMATS)}.")
+    content = FORMATS[path.suffix.lower()](checkpoint)
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    write_file(path, content)

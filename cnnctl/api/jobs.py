@@ -1,0 +1,110 @@
+"""What can be done with a job: train it, check it, time it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from cnnctl.data import Audit, audit
+from cnnctl.errors import InputError
+from cnnctl.job import Job, load_job, parse_job
+from cnnctl.layers import LayerSummary
+from cnnctl.training.blueprint import Blueprint
+from cnnctl.training.run import Run, prepare, run_job
+from cnnctl.training.timing import layer_seconds, step_seconds
+from cnnctl.training.trainer import Trainer
+from cnnctl.training.watcher import Watcher
+
+PathLike = str | os.PathLike[str]
+JobLike = PathLike | dict[str, Any] | Job
+
+
+@dataclass(frozen=True)
+class Check:
+    blueprint: Blueprint
+    audit: Audit
+
+    @property
+    def layers(self) -> list[LayerSummary]:
+        return self.blueprint.step.network.summary
+
+    @property
+    def parameters(self) -> int:
+        return sum(layer.parameters for layer in self.layers)
+
+    @property
+    def flops(self) -> int:
+        """Of the convolutions and dense layers, forward, for one sample."""
+        return sum(layer.flops for layer in self.layers)
+
+    @property
+    def memory(self) -> dict[str, int]:
+        """Device bytes at each memory level."""
+        return {"2": self.blueprint.device_bytes}
+
+    def to_json(self) -> dict[str, Any]:
+        return {"parameters": self.parameters, "flops": self.flops, "memory": self.memory}
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    blueprint: Blueprint
+    step_ms: float
+    layers: dict[str, float]  # milliseconds, forward and backward
+
+    @property
+    def images_per_second(self) -> float:
+        return self.blueprint.batching.size * 1000 / self.step_ms
+
+    def to_json(self) -> dict[str, Any]:
+        layers = [{"layer": name, "time_ms": ms} for name, ms in self.layers.items()]
+        return {"step_ms": self.step_ms, "images_per_second": self.images_per_second, "layers": layers}
+
+
+def train(
+    job: JobLike,
+    overrides: Sequence[str] = (),
+    *,
+    out: PathLike | None = None,
+    resume: bool = False,
+    watcher: Watcher | None = None,
+) -> Run:
+    """Train a job, given as a file, a mapping or a `Job`, with `overrides` such as "train.epochs=3".
+
+    The run goes to `out`, or else to a new folder under runs/. With `resume` it continues from the
+    checkpoint there, if there is one. Raises InputError for a mistake in the job or the data, RunError if
+    training fails, and Interrupted, once a checkpoint is saved, after Ctrl-C, SIGTERM or SIGUSR1.
+    """
+    if resume and out is None:
+        raise InputError("--resume needs --out, the folder of the run to continue.")
+    return run_job(_job(job, overrides), None if out is None else Path(out), resume, watcher or Watcher())
+
+
+def check(job: JobLike, overrides: Sequence[str] = (), *, watcher: Watcher | None = None) -> Check:
+    """Validate a job and its data, without compiling or allocating anything."""
+    watcher = watcher or Watcher()
+    blueprint, _ = prepare(_job(job, overrides), watcher)
+    if blueprint.device_bytes > (blueprint.job.memory.limit or blueprint.device_bytes):
+        blueprint.require_room()
+    if shortage := blueprint.shortage():  # only a note, as the job may be meant for a larger machine
+        watcher.note(shortage)
+    return Check(blueprint, audit(blueprint.data))
+
+
+def bench(job: JobLike, overrides: Sequence[str] = (), *, watcher: Watcher | None = None) -> Benchmark:
+    """Time the step that `train` would run."""
+    blueprint, weights = prepare(_job(job, overrides), watcher or Watcher())
+    blueprint.require_room()
+    trainer = Trainer(blueprint)
+    trainer.start(weights)
+    step_ms = step_seconds(trainer) * 1000
+    return Benchmark(blueprint, step_ms, {name: s * 1000 for name, s in layer_seconds(trainer).items()})
+
+
+def _job(job: JobLike, overrides: Sequence[str]) -> Job:
+    if isinstance(job, Job):
+        return parse_job(job.model_dump(mode="json", by_alias=True), overrides) if overrides else job
+    return parse_job(job, overrides) if isinstance(job, dict) else load_job(Path(job), overrides)

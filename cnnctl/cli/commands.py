@@ -1,0 +1,162 @@
+"""The commands. Each imports the engine itself, so that --help answers at once."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from cnnctl.cli.text import say, say_json, say_table
+from cnnctl.errors import InputError
+
+app = typer.Typer(
+    help="Train convolutional networks from a YAML job file.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+JobFile = Annotated[Path, Argument(metavar="JOB", help="The job file.")]
+Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as train.epochs=3.")]
+RunPath = Annotated[Path, Argument(metavar="RUN", help="A run folder (its best checkpoint) or a checkpoint.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on stdout.")]
+CsvFile = Annotated[Path | None, Option("--csv", metavar="FILE", help="Write a row per sample to this file.")]
+
+
+@app.command()
+def train(
+    job: JobFile,
+    overrides: Overrides = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="The run folder. [default: runs/NAME]")] = None,
+    resume: Annotated[bool, Option("--resume", help="Continue the run in --out, or else start it.")] = False,
+) -> None:
+    """Train a job and write a run folder."""
+    from cnnctl import api
+    from cnnctl.cli import progress, views
+
+    with progress.watching(sys.stdout) as watcher:
+        run = api.train(job, overrides or (), out=out, resume=resume, watcher=watcher)
+    views.show_run(run)
+
+
+@app.command()
+def check(job: JobFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Validate a job and its data; show its layers and memory."""
+    from cnnctl import api
+    from cnnctl.cli import progress, views
+
+    with progress.watching() as watcher:
+        result = api.check(job, overrides or (), watcher=watcher)
+    say_json(result.to_json()) if as_json else views.show_check(result)
+    for warning in result.audit.warnings:
+        say(f"Warning: {warning}", sys.stderr)
+
+
+@app.command()
+def bench(job: JobFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Time the training step, whole and by layer."""
+    from cnnctl import api
+    from cnnctl.cli import progress, views
+
+    with progress.watching() as watcher:
+        result = api.bench(job, overrides or (), watcher=watcher)
+    say_json(result.to_json()) if as_json else views.show_benchmark(result)
+
+
+@app.command()
+def evaluate(
+    run: RunPath,
+    data: Annotated[list[str] | None, Argument(metavar="[DATA] [device=...]", help="Labelled data.")] = None,
+    recall: Annotated[
+        list[str] | None, Option(metavar="CLASS=SHARE", help="Find the threshold that gives this recall.")
+    ] = None,
+    csv: CsvFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Score a run on its validation data, or on DATA."""
+    from cnnctl import api
+    from cnnctl.cli import views
+
+    sources, overrides = _paths_and_settings(data or [], csv)
+    if len(sources) > 1:
+        raise InputError(
+            f"evaluate takes one DATA, not {len(sources)}. Give the folder of the class folders."
+        )
+    wanted = dict(map(_class_and_share, recall or ()))
+    result = api.load(run, overrides).evaluate(*sources)
+    thresholds = {name: result.threshold(name, share) for name, share in wanted.items()}
+    if csv:
+        result.write_csv(csv)
+    found = {"thresholds": {name: vars(each) for name, each in thresholds.items()}} if thresholds else {}
+    say_json(result.scores.to_json() | found) if as_json else views.show_scores(result.scores, thresholds)
+
+
+@app.command()
+def predict(
+    run: RunPath,
+    paths: Annotated[list[str], Argument(metavar="PATH... [device=...]", help="Images, or folders of them.")],
+    top: Annotated[int, Option(min=1, metavar="N", help="How many classes to give for each image.")] = 3,
+    csv: CsvFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Name the likeliest classes of images."""
+    from cnnctl.api.model import load, write_predictions
+    from cnnctl.cli import views
+
+    paths, overrides = _paths_and_settings(paths, csv)
+    predictions = load(run, overrides).predict(paths, top)
+    if csv:
+        write_predictions(predictions, csv)
+    if as_json:
+        say_json([vars(prediction) for prediction in predictions])
+    else:
+        say(f"Wrote {len(predictions):,} rows to {csv}") if csv else views.show_predictions(predictions)
+
+
+@app.command()
+def export(
+    run: RunPath, to: Annotated[Path, Option(metavar="FILE", help="A .safetensors or .npz file.")]
+) -> None:
+    """Write a run's weights, with PyTorch's names and layouts."""
+    from cnnctl import api
+
+    api.load(run).export(to)
+    say(f"Wrote {to}")
+
+
+@app.command()
+def devices(as_json: AsJson = False) -> None:
+    """List the usable devices, and why others are not."""
+    from cnnctl.backends.devices import list_devices
+
+    found = list_devices()
+    rows = ([device.name, device.description, device.problem or "usable"] for device in found)
+    say_json([vars(d) for d in found]) if as_json else say_table(["device", "hardware", "status"], [], rows)
+
+
+@app.command()
+def schema() -> None:
+    """Print the JSON Schema of job files."""
+    from cnnctl.job import job_schema
+
+    say_json(job_schema())
+
+
+def _paths_and_settings(arguments: list[str], output: Path | None) -> tuple[list[str], list[str]]:
+    """An argument is a setting if it reads as one and no file has its name."""
+    settings = [a for a in arguments if "=" in a and "/" not in a and not Path(a).exists()]
+    paths = [argument for argument in arguments if argument not in settings]
+    if output and output.resolve() in {Path(path).resolve() for path in paths}:
+        raise InputError(f"--csv would overwrite the input {output}. Choose another name.")
+    return paths, settings
+
+
+def _class_and_share(text: str) -> tuple[str, float]:
+    name, _, share = text.rpartition("=")
+    try:
+        return name, float(share)
+    except ValueError:
+        raise InputError(f"--recall {text}: write it as CLASS=0.99") from None

@@ -1,0 +1,95 @@
+"""Progress while a command runs: a live bar on a terminal, plain lines elsewhere."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TextIO
+
+from cnnctl.cli.text import duration, percent, say
+from cnnctl.cli.views import describe
+from cnnctl.training.blueprint import Blueprint
+from cnnctl.training.watcher import EpochMetrics, Status, Watcher
+
+LINE_SECONDS = 10  # between two lines of progress in a log
+
+
+class Lines(Watcher):
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        self._said_at = time.monotonic()
+        self._status: Status | None = None
+        self._accuracy = ""
+
+    def note(self, text: str) -> None:
+        say(text, self._stream)
+        self._said_at = time.monotonic()
+
+    def decoded(self, done: int, total: int) -> None:
+        self.advance("reading images", done, total, "")
+
+    def started(self, blueprint: Blueprint, folder: Path) -> None:
+        self.note(f"{describe(blueprint)}\nWriting to {folder}")
+
+    def stepped(self, status: Status) -> None:
+        self._status = status
+        details = f"loss {status.loss:.4f}{self._accuracy}  {status.images_per_second:,.0f} images/s"
+        title = f"epoch {status.epoch}/{status.epochs}"
+        self.advance(title, status.batch, status.batches, f"{details}  {duration(status.seconds_left)} left")
+
+    def epoch_ended(self, metrics: EpochMetrics, best: bool) -> None:
+        parts = [f"epoch {metrics['epoch']}", f"loss {metrics['train_loss']:.4f}"]
+        if metrics["val_loss"] is not None:
+            self._accuracy = f"  accuracy {percent(metrics['val_accuracy'])}"
+            parts.append(f"val loss {metrics['val_loss']:.4f}{self._accuracy}")
+        parts += [f"{metrics['images_per_second']:,.0f} images/s", duration(metrics["seconds"] or 0)]
+        if self._status and self._status.epoch < self._status.epochs:
+            parts.append(f"({duration(self._status.seconds_left)} left)")
+        self.note("  ".join(parts + ["best"] * (best and metrics["val_loss"] is not None)))
+
+    def advance(self, title: str, done: int, total: int, details: str) -> None:
+        if time.monotonic() - self._said_at >= LINE_SECONDS:
+            self.note(f"{title}  {done}/{total}  {details}")
+
+    def clear(self) -> None:
+        """Take away what is not meant to stay."""
+
+
+class Bar(Lines):
+    """Drawn only when there is news, so that no thread competes with the step."""
+
+    def __init__(self, stream: TextIO) -> None:
+        from rich.console import Console
+        from rich.progress import BarColumn, Progress
+
+        super().__init__(stream)
+        columns = ("{task.description}", BarColumn(None), "{task.fields[details]}")
+        self._bar = Progress(*columns, console=Console(file=stream), auto_refresh=False, transient=True)
+        self._task = self._bar.add_task("", details="")
+
+    def note(self, text: str) -> None:
+        self.clear()
+        super().note(text)
+
+    def advance(self, title: str, done: int, total: int, details: str) -> None:
+        self._bar.update(self._task, description=title, completed=done, total=total, details=details)
+        self._bar.start()
+        self._bar.refresh()
+
+    def clear(self) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()
+
+
+@contextlib.contextmanager
+def watching(stream: TextIO | None = None) -> Iterator[Watcher]:
+    """On stderr by default, which leaves stdout to a command's result."""
+    stream = stream or sys.stderr
+    watcher = Bar(stream) if stream.isatty() else Lines(stream)
+    try:
+        yield watcher
+    finally:
+        watcher.clear()

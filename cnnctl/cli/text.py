@@ -1,0 +1,45 @@
+"""Words and numbers for a terminal."""
+
+from __future__ import annotations
+
+import datetime
+import json
+from collections.abc import Iterable, Sequence
+from typing import TextIO
+
+
+def visible(text: str) -> str:
+    """With control characters spelt out, so that no file or class name can steer the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def say(text: str, stream: TextIO | None = None) -> None:
+    print(visible(text), file=stream, flush=True)
+
+
+def say_json(value: object) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def say_table(left: Sequence[str], right: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Columns aligned left, then columns aligned right. Nothing is cut off or wrapped."""
+    from rich.cells import cell_len
+
+    cells = [[visible(cell).replace("\n", "\\n") for cell in row] for row in ([*left, *right], *rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*cells)]
+    for row in cells:
+        gaps = (" " * (width - cell_len(cell)) for cell, width in zip(row, widths))
+        padded = (cell + gap if i < len(left) else gap + cell for i, (cell, gap) in enumerate(zip(row, gaps)))
+        print("  ".join(padded).rstrip())
+
+
+def percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.2%}"
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds < 60 else str(datetime.timedelta(seconds=round(seconds)))
+
+
+def mebibytes(nbytes: int) -> str:
+    return f"{nbytes / 2**20:,.1f} MiB"

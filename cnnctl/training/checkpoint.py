@@ -1,0 +1,144 @@
+"""The checkpoint format, which every later release must read. docs/runs.md specifies it.
+
+A checkpoint is a safetensors file that knows nothing of devices or flat buffers. The model's weights
+stand under their PyTorch names, so any safetensors reader can use them.
+"""
+
+from __future__ import annotations
+
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.numpy
+from numpy.typing import NDArray
+from pydantic import BaseModel, ValidationError
+
+from cnnctl.data import Preprocessing
+from cnnctl.errors import InputError
+
+FORMAT = 1
+TRAINING = "training/"  # starts the names of the tensors that only resuming needs
+Arrays = dict[str, NDArray[Any]]
+
+
+class Damaged(InputError):
+    """A file is not what was written there."""
+
+
+class Progress(BaseModel):
+    """How far a run has come."""
+
+    epoch: int = 0  # finished and validated
+    batch: int = 0  # steps taken in the epoch after that
+    step: int = 0
+    loss_sum: float = 0.0  # over the samples of those steps
+    epoch_seconds: float = 0.0  # that those steps took
+    seconds: float = 0.0  # of all finished epochs
+    best_epoch: int = 0
+    best_score: float | None = None  # higher is better
+    improved_epoch: int = 0  # differs from the best epoch after a tie
+
+
+class Record(BaseModel):
+    """All but the tensors. New fields need defaults, and readers skip those they do not know."""
+
+    job: dict[str, Any]
+    layers: list[Any]  # written out, since the zoo may change
+    classes: list[str]
+    preprocessing: Preprocessing
+    data_fingerprint: str
+    platform: str  # what the bits depend on, beside the job
+    progress: Progress
+    algorithms: dict[str, Any] = {}
+    loss_scale: dict[str, float] = {}
+    parameter_versions: dict[str, int] = {}
+
+
+class Meaning(BaseModel):
+    """What weights take and give, where their file says so."""
+
+    classes: list[str]
+    preprocessing: Preprocessing
+
+
+@dataclass(frozen=True)
+class Weights:
+    """By PyTorch's names and in its layouts."""
+
+    tensors: Arrays
+    meaning: Meaning | None = None
+
+    def encode(self) -> bytes:
+        metadata = {"cnnctl": self.meaning.model_dump_json()} if self.meaning else None
+        return safetensors.numpy.save(self.tensors, metadata)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    record: Record
+    tensors: Arrays
+
+    @property
+    def weights(self) -> Weights:
+        """Those to validate, predict with and export: the averaged ones, where there are any."""
+        tensors = {name: array for name, array in self.tensors.items() if not name.startswith(TRAINING)}
+        return Weights(tensors, Meaning(classes=self.record.classes, preprocessing=self.record.preprocessing))
+
+    def encode(self) -> bytes:
+        record = self.record.model_dump_json()
+        metadata = {"cnnctl_format": str(FORMAT), "record": record, "crc32": _checksum(record, self.tensors)}
+        return safetensors.numpy.save(self.tensors, metadata)
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    return _verified(path, *_read_safetensors(path))
+
+
+def read_weights(path: Path) -> Weights:
+    """From a checkpoint or any other safetensors file."""
+    tensors, metadata = _read_safetensors(path)
+    if "cnnctl_format" in metadata:
+        return _verified(path, tensors, metadata).weights
+    try:
+        return Weights(
+            tensors, Meaning.model_validate_json(metadata["cnnctl"]) if "cnnctl" in metadata else None
+        )
+    except ValidationError:
+        raise Damaged(f"{path} is damaged: its metadata cannot be read. Use another copy.") from None
+
+
+def _read_safetensors(path: Path) -> tuple[Arrays, dict[str, str]]:
+    if not path.is_file():
+        raise InputError(f"{path}: no such file. Give a run folder or a .safetensors file.")
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
+    except safetensors.SafetensorError as error:
+        raise Damaged(f"{path} is damaged, or not a safetensors file ({error}). Use another copy.") from None
+    except TypeError as error:
+        raise InputError(f"{path}: {error}. Save the weights as float32 or float16.") from None
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error}") from None
+
+
+def _verified(path: Path, tensors: Arrays, metadata: dict[str, str]) -> Checkpoint:
+    version, record = metadata.get("cnnctl_format", ""), metadata.get("record", "")
+    if not version and "crc32" not in metadata:
+        raise Damaged(f"{path} holds weights, but is not a checkpoint. Give a run folder or a file in it.")
+    if version.isdecimal() and int(version) > FORMAT:
+        raise InputError(
+            f"{path} is in checkpoint format {version}, from a later cnnctl. Upgrade to open it."
+        )
+    if version != str(FORMAT) or metadata.get("crc32") != _checksum(record, tensors):
+        raise Damaged(f"{path} is damaged: its checksum does not match. Use another copy or checkpoint.")
+    return Checkpoint(Record.model_validate_json(record), tensors)
+
+
+def _checksum(record: str, tensors: Arrays) -> str:
+    crc = zlib.crc32(record.encode())
+    for name, array in sorted(tensors.items()):
+        crc = zlib.crc32(f"{name} {array.dtype.name} {list(array.shape)}".encode(), crc)
+        crc = zlib.crc32(array.data, crc)
+    return f"{crc:08x}"

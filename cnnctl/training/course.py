@@ -1,0 +1,63 @@
+"""The course of a run, as functions of its job: sample order, learning rates, the best epoch, the end."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cnnctl.data import Data
+from cnnctl.errors import InputError
+from cnnctl.job import Job
+from cnnctl.job.train import TrainSpec
+from cnnctl.training.checkpoint import Progress
+from cnnctl.training.tasks import Scores, Task
+
+
+def epoch_order(rows: NDArray[np.int32], seed: int, epoch: int) -> NDArray[np.int32]:
+    return np.random.default_rng([seed, epoch]).permutation(rows)
+
+
+def learning_rates(job: Job, steps_per_epoch: int, first: int, count: int) -> NDArray[Any]:
+    """Of `count` steps from the schedule's step `first`, which counts from 0."""
+    steps = np.arange(first, first + count)
+    return job.optimizer.lr * job.schedule.factor(steps, steps_per_epoch, job.train.epochs)
+
+
+def require_validation(train: TrainSpec, data: Data) -> None:
+    for key, is_set in (("monitor", train.monitor != "auto"), ("patience", train.patience is not None)):
+        if is_set and data.val is None:
+            raise InputError(f"train.{key} needs validation data, and data.val is none. Drop one of the two.")
+
+
+def after_epoch(progress: Progress, scores: Scores | None, train: TrainSpec, task: Task) -> Progress:
+    """Ties go to the later epoch, so without validation the last epoch is the best."""
+    monitor = task.default_monitor if train.monitor == "auto" else train.monitor
+    score = scores.metrics[monitor] * task.metrics[monitor] if scores else 0.0
+    best = -np.inf if progress.best_score is None else progress.best_score
+    epoch = progress.epoch + 1
+    return Progress(
+        epoch=epoch,
+        step=progress.step,
+        seconds=progress.seconds + progress.epoch_seconds,
+        best_epoch=epoch if score >= best else progress.best_epoch,
+        best_score=max(score, best),
+        improved_epoch=epoch if score > best else progress.improved_epoch,
+    )
+
+
+def seconds_allowed(progress: Progress, train: TrainSpec) -> float:
+    """What is left of the time limit, which counts over all of a run's resumptions."""
+    return (train.time_limit or np.inf) - progress.seconds - progress.epoch_seconds
+
+
+def ending(progress: Progress, train: TrainSpec) -> str | None:
+    """Why the run is over, if it is."""
+    if progress.epoch >= train.epochs:
+        return "all epochs are done"
+    if train.patience and progress.epoch - progress.improved_epoch >= train.patience:
+        return f"no improvement since epoch {progress.improved_epoch}"
+    if progress.batch == 0 and seconds_allowed(progress, train) <= 0:
+        return "the time limit was reached"
+    return None

@@ -1,0 +1,132 @@
+"""How the host tells the device about many steps at once, and how the device keeps its place."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cnnctl.graph.batch import Batch
+from cnnctl.graph.builder import Graph, Precision
+from cnnctl.graph.dtypes import DType
+from cnnctl.graph.expr import Expr
+from cnnctl.graph.maths import clamp, where
+from cnnctl.graph.tensor import Tensor
+from cnnctl.job.train import TrainSpec
+
+# A feed lasts the fastest steps a good part of a second, in half a megabyte at most.
+FEED_STEPS = 1024
+FEED_SAMPLES = 2**17
+
+
+def scalar(name: str, dtype: DType = DType.int32) -> Tensor:
+    return Tensor((), dtype, name, persistent=True)
+
+
+def new_batch() -> Batch:
+    return Batch(scalar("valid"), scalar("first_row"), scalar("seed"), scalar("step"))
+
+
+@dataclass(frozen=True)
+class Batching:
+    """An epoch of `samples` in batches of `size`, which pass through the network `rows` at a time."""
+
+    samples: int
+    size: int
+    rows: int
+
+    @classmethod
+    def of(cls, train: TrainSpec, samples: int) -> Self:
+        size = samples if train.batch_size == "full" else min(train.batch_size, samples)
+        return cls(samples, size, min(train.micro_batch or size, size))
+
+    @property
+    def slices(self) -> int:
+        return math.ceil(self.size / self.rows)
+
+    @property
+    def steps(self) -> int:
+        """Per epoch. The last batch may be short."""
+        return math.ceil(self.samples / self.size)
+
+
+class Feed:
+    """A table with a line per step: its samples, their count and the learning rate."""
+
+    def __init__(self, batching: Batching, precision: Precision) -> None:
+        self.batching = batching
+        self.capacity = max(1, min(FEED_STEPS, FEED_SAMPLES // batching.size))
+        width = batching.slices * batching.rows
+        self.samples = Tensor((self.capacity, width), DType.int32, "feed.samples", persistent=True)
+        self.counts = Tensor((self.capacity,), DType.int32, "feed.counts", persistent=True)
+        self.rates = Tensor((self.capacity,), precision.real, "feed.rates", persistent=True)
+        self.line = scalar("feed.line")
+        self.batch = new_batch()
+        self.batch_loss = scalar("batch_loss", precision.real)  # summed over the batch's slices
+        self.batch_shares = scalar("batch_shares", precision.real)  # what its mean divides by
+        self.loss_sum = scalar("loss_sum", DType.float64 if precision.wide_sums else precision.real)
+        self.diverged = scalar("diverged")  # the first step whose loss was not finite, or 0
+
+    @property
+    def count(self) -> Expr:
+        """Of the samples in the whole batch."""
+        return self.counts.at(self.line.at())
+
+    @property
+    def rate(self) -> Expr:
+        return self.rates.at(self.line.at())
+
+    @property
+    def reweighting(self) -> Expr:
+        """From a mean over samples to one over class weights, whose sum only the last slice completes."""
+        return self.count.to(self.batch_shares.dtype) / self.batch_shares.at()
+
+    def sample_of_row(self, row: Expr) -> Expr:
+        return self.samples.at(self.line.at(), self.batch.first_row.at() + row)
+
+    def start_slice(self, graph: Graph) -> None:
+        remaining = self.count - self.batch.first_row.at()
+        graph.assign({self.batch.valid: clamp(remaining, 0, self.batching.rows)})
+
+    def end_slice(self, graph: Graph, loss: Expr, shares: Expr) -> None:
+        first_row = self.batch.first_row
+        graph.assign(
+            {
+                self.batch_loss: self.earlier(self.batch_loss.at()) + loss,
+                self.batch_shares: self.earlier(self.batch_shares.at()) + shares,
+                first_row: (first_row.at() + self.batching.rows) % self.samples.shape[1],
+            }
+        )
+
+    def earlier(self, total: Expr) -> Expr:
+        """The part of a running total that comes from this batch's earlier slices."""
+        return where(self.batch.first_row.at() > 0, total, 0)
+
+    def end_step(self, graph: Graph) -> None:
+        loss, step, diverged = self.batch_loss.at() * self.reweighting, self.batch.step, self.diverged.at()
+        finite = abs(loss) <= float(np.finfo(loss.dtype.name).max)
+        graph.assign(
+            {
+                self.loss_sum: self.loss_sum.at() + loss.to(self.loss_sum.dtype),
+                self.diverged: where(finite | (diverged > 0), diverged, step.at() + 1),
+                step: step.at() + 1,
+                self.line: self.line.at() + 1,
+            }
+        )
+
+    def fill(self, write: Callable[[Tensor, Any], None], samples: NDArray[Any], rates: NDArray[Any]) -> None:
+        """One step per rate, taking a batch of `samples` each. Only the last batch may be short."""
+        steps, size, width = len(rates), self.batching.size, self.samples.shape[1]
+        starts = np.arange(steps) * size
+        counts = np.minimum(len(samples) - starts, size)
+        assert 0 < steps <= self.capacity and counts[-1] > 0 and len(samples) <= steps * size
+        # Rows past a batch's end repeat its last sample, so even an empty slice loads a real one.
+        places = starts[:, None] + np.minimum(np.arange(width), counts[:, None] - 1)
+        write(self.samples.view((steps, width)), samples[places])
+        write(self.counts.view((steps,)), counts)
+        write(self.rates.view((steps,)), rates)
+        write(self.line, 0)

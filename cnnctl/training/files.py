@@ -1,0 +1,56 @@
+"""Writes that a crash or a full disk cannot leave half done."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from cnnctl.errors import RunError
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn the system's refusal into a message."""
+    try:
+        yield
+    except OSError as error:
+        cause = error.strerror or error
+        raise RunError(f"cannot write {path}: {cause}. Make room, or choose a writable folder.") from None
+
+
+def write_file(path: Path, content: bytes, keep_old_as: Path | None = None) -> None:
+    """What `path` held stays in place until all of the new content is on the disk."""
+    part = path.with_name(f".{path.name}.part")
+    with writing(path):
+        try:
+            _flush_to(part, "wb", content)
+            if keep_old_as and path.exists():
+                path.replace(keep_old_as)
+            part.replace(path)
+        finally:
+            part.unlink(missing_ok=True)
+        _flush_folder(path.parent)
+
+
+def append_to_file(path: Path, content: bytes) -> None:
+    with writing(path):
+        _flush_to(path, "ab", content)
+
+
+def _flush_to(path: Path, mode: str, content: bytes) -> None:
+    with path.open(mode) as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _flush_folder(folder: Path) -> None:
+    """Make a rename outlast a power cut. Windows and some network file systems have no such call."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,117 @@
+"""A run's folder: claiming it, and what is in it."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import filelock
+
+from cnnctl.errors import InputError
+from cnnctl.training.checkpoint import Checkpoint, Damaged, read_checkpoint
+from cnnctl.training.files import write_file, writing
+
+JOB_HEADER = "# The job of this run, with every setting written out by cnnctl.\n"
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.job = path / "job.yaml"
+        self.metrics = path / "metrics.jsonl"
+        self.split = path / "split.csv"
+        self.test = path / "test.json"
+        self.last = path / "last.safetensors"
+        self.previous = path / "previous.safetensors"
+        self.best = path / "best.safetensors"
+
+    @property
+    def checkpoints(self) -> list[Path]:
+        """Those that exist, in the order to resume from."""
+        return [path for path in (self.last, self.previous, self.best) if path.exists()]
+
+    @property
+    def contents(self) -> list[Path]:
+        """The files here that a run would write over."""
+        return [p for p in (self.job, self.metrics, self.split, self.test) if p.exists()] + self.checkpoints
+
+    def latest_checkpoint(self, note: Callable[[str], None]) -> tuple[Checkpoint, Path] | None:
+        """The newest that is whole. If all are damaged that is an error, never a fresh start."""
+        for path in self.checkpoints:
+            try:
+                return read_checkpoint(path), path
+            except Damaged:
+                if path == self.checkpoints[-1]:
+                    raise
+                note(f"{path} is damaged; falling back to an earlier checkpoint.")
+        return None
+
+    def write_job(self, text: str) -> None:
+        write_file(self.job, (JOB_HEADER + text).encode())
+
+    def history(self) -> list[dict[str, float | None]]:
+        return [json.loads(line) for line in self.metrics.read_bytes().splitlines()]
+
+    def trim_metrics(self, epochs: int) -> None:
+        """Drop the lines that were written after a checkpoint, as training will write them again."""
+        lines = self.metrics.read_bytes().splitlines(keepends=True) if self.metrics.exists() else None
+        if lines is None or len(lines) > epochs:
+            write_file(self.metrics, b"".join((lines or [])[:epochs]))
+
+
+def checkpoint_of(run: Path) -> Path:
+    """A run folder stands for its best checkpoint, or for its last before any epoch has ended."""
+    if not run.is_dir():
+        return run
+    folder = RunFolder(run)
+    if not folder.checkpoints:
+        raise InputError(f"{run} holds no checkpoint. Give a folder that `cnnctl train` wrote.")
+    return folder.best if folder.best.exists() else folder.checkpoints[0]
+
+
+@contextlib.contextmanager
+def claim(out: Path | None, name: str, resume: bool) -> Iterator[RunFolder]:
+    """A folder that no other process trains in. The system drops the lock when its holder dies."""
+    folder = RunFolder(out or _new_folder(Path("runs"), name))
+    if folder.path.is_file():
+        raise InputError(f"{folder.path} is a file. Give --out a folder.")
+    lock = filelock.FileLock(folder.path / ".lock", timeout=0)
+    with writing(folder.path):
+        folder.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise InputError(f"another process is training in {folder.path}. Choose another --out.") from None
+    try:
+        _refuse_overwriting(folder, resume)
+        yield folder
+    finally:
+        lock.release()
+
+
+def _new_folder(parent: Path, name: str) -> Path:
+    """Of several processes that make the same folder, only one succeeds."""
+    with writing(parent):
+        parent.mkdir(exist_ok=True)
+        for number in itertools.count(1):
+            path = parent / (name if number == 1 else f"{name}-{number}")
+            with contextlib.suppress(FileExistsError):
+                path.mkdir()
+                break
+    return path
+
+
+def _refuse_overwriting(folder: RunFolder, resume: bool) -> None:
+    if folder.job.exists():
+        ours = folder.job.read_bytes().startswith(JOB_HEADER.encode())
+    else:
+        ours = bool(folder.checkpoints)
+    if folder.contents and not ours:
+        raise InputError(
+            f"a run in {folder.path} would overwrite {folder.contents[0]}. Choose another --out."
+        )
+    if ours and not resume:
+        raise InputError(f"{folder.path} holds a run. Add --resume to continue it, or choose another --out.")

@@ -1,0 +1,101 @@
+"""Parameters, gradients and optimizer history in flat buffers, and by name outside them."""
+
+from __future__ import annotations
+
+import itertools
+import zlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cnnctl.graph.dtypes import DType
+from cnnctl.graph.tensor import Tensor
+from cnnctl.layers import Network, Parameter
+from cnnctl.training.checkpoint import Arrays
+
+ALIGNMENT = 16  # elements, so at least 64 bytes
+
+
+class Segments:
+    """An offset for each parameter. The gaps between them hold zeros."""
+
+    def __init__(self, parameters: Sequence[Parameter]) -> None:
+        self.parameters = parameters
+        *starts, self.size = itertools.accumulate((_padded(p) for p in parameters), initial=0)
+        self.offsets = {parameter.name: start for parameter, start in zip(parameters, starts)}
+
+    def buffer(self, name: str, dtype: DType) -> Tensor:
+        return Tensor((self.size,), dtype, name, persistent=True)
+
+    def move(self, tensors: Mapping[str, Tensor], buffer: Tensor) -> None:
+        """Call this after fusion, which takes the views of one buffer to overlap."""
+        for name, tensor in tensors.items():
+            tensor.move_into(buffer, self.offsets[name])
+
+    def fill(self, values: Callable[[Parameter], NDArray[Any]], dtype: DType) -> NDArray[Any]:
+        flat = np.zeros(self.size, dtype.name)
+        for parameter in self.parameters:
+            self._part(flat, parameter)[...] = values(parameter)
+        return flat
+
+    def pack(self, arrays: Arrays, dtype: DType, prefix: str = "") -> NDArray[Any]:
+        return self.fill(lambda parameter: parameter.from_torch(arrays[prefix + parameter.name]), dtype)
+
+    def unpack(self, flat: NDArray[Any], prefix: str = "") -> Arrays:
+        return {prefix + p.name: p.to_torch(self._part(flat, p)) for p in self.parameters}
+
+    def _part(self, flat: NDArray[Any], parameter: Parameter) -> NDArray[Any]:
+        start = self.offsets[parameter.name]
+        return flat[start : start + parameter.tensor.size].reshape(parameter.tensor.shape)
+
+
+@dataclass(frozen=True)
+class Group:
+    """Neighbours in the flat buffers that one map updates."""
+
+    lr_mult: float
+    decay_mult: float
+    start: int
+    size: int
+
+    def of(self, buffer: Tensor) -> Tensor:
+        return buffer.view((self.size,), self.start)
+
+
+def trained_parameters(network: Network) -> list[Parameter]:
+    """Those that are not frozen, group by group."""
+    return sorted((p for p in network.parameters if p.lr_mult), key=_multipliers)
+
+
+def all_segments(network: Network) -> Segments:
+    """The trained parameters come first, so their offsets hold for gradients and history too."""
+    frozen = [parameter for parameter in network.parameters if not parameter.lr_mult]
+    return Segments([*trained_parameters(network), *frozen, *network.statistics])
+
+
+def groups(segments: Segments) -> Iterable[Group]:
+    for multipliers, members in itertools.groupby(segments.parameters, _multipliers):
+        run = list(members)
+        yield Group(*multipliers, segments.offsets[run[0].name], sum(map(_padded, run)))
+
+
+def tensors_by_name(network: Network) -> dict[str, Tensor]:
+    return {parameter.name: parameter.tensor for parameter in (*network.parameters, *network.statistics)}
+
+
+def first_values(parameter: Parameter, given: Arrays, seed: int) -> NDArray[Any]:
+    """Random ones are seeded by name, so changing one layer leaves the others' values alone."""
+    if parameter.name in given:
+        return parameter.from_torch(given[parameter.name])
+    return parameter.initial(np.random.default_rng([seed, zlib.crc32(parameter.name.encode())]))
+
+
+def _multipliers(parameter: Parameter) -> tuple[float, float]:
+    return parameter.lr_mult, parameter.decay_mult
+
+
+def _padded(parameter: Parameter) -> int:
+    return -(-parameter.tensor.size // ALIGNMENT) * ALIGNMENT

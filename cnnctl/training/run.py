@@ -1,0 +1,113 @@
+"""A whole run: from a job to a finished folder, starting afresh or from a checkpoint."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from cnnctl.data import SplitRow, load_data
+from cnnctl.job import Job, dump_job
+from cnnctl.training.blueprint import Blueprint, backend_for
+from cnnctl.training.checkpoint import Arrays, Checkpoint, Progress, read_checkpoint
+from cnnctl.training.course import ending, require_validation
+from cnnctl.training.files import write_file, writing
+from cnnctl.training.folder import RunFolder, claim
+from cnnctl.training.loop import Loop
+from cnnctl.training.pretrained import expected_by, match, read_pretrained
+from cnnctl.training.resuming import new_record, require_same_run, resumption_notes
+from cnnctl.training.tables import csv_bytes
+from cnnctl.training.tasks import task_for
+from cnnctl.training.trainer import Trainer
+from cnnctl.training.watcher import EpochMetrics, Watcher
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run. It serves as the path of its folder."""
+
+    folder: Path
+    ending: str  # why it ended
+    best_epoch: int
+    history: list[EpochMetrics]
+    test: dict[str, float] | None  # the best checkpoint's scores on data.test
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+
+def prepare(job: Job, watcher: Watcher) -> tuple[Blueprint, Arrays]:
+    """The blueprint and the weights that the job gives. Every mistake in job or data shows here."""
+    backend, pretrained = backend_for(job), read_pretrained(job)
+    data = load_data(job.data, expected_by(pretrained), watcher.decoded)
+    for note in data.notes:
+        watcher.note(note)
+    require_validation(job.train, data)
+    blueprint = Blueprint(job, data, backend)
+    if pretrained is None:
+        return blueprint, {}
+    matched = match(pretrained, blueprint.step.network, data.classes, job)
+    watcher.note(matched.note)
+    return blueprint, matched.tensors
+
+
+def run_job(job: Job, out: Path | None, resume: bool, watcher: Watcher) -> Run:
+    blueprint, weights = prepare(job, watcher)
+    blueprint.require_room()
+    with claim(out, job.name, resume) as folder:
+        checkpoint = _checkpoint_to_resume(folder, blueprint, watcher)
+        progress = checkpoint.record.progress if checkpoint else Progress()
+        trainer = None
+        if not ending(progress, job.train):
+            _set_up(folder, blueprint, progress)
+            watcher.started(blueprint, folder.path)
+            trainer = _trainer(blueprint, checkpoint, weights, watcher)
+            del checkpoint, weights  # the device has them now
+            progress = Loop(trainer, new_record(blueprint, progress), folder, watcher).run()
+        if blueprint.data.test and not folder.test.exists():
+            _score_test(trainer or Trainer(blueprint), folder)
+        test = json.loads(folder.test.read_bytes()) if blueprint.data.test else None
+        return Run(folder.path, str(ending(progress, job.train)), progress.best_epoch, folder.history(), test)
+
+
+def _checkpoint_to_resume(folder: RunFolder, blueprint: Blueprint, watcher: Watcher) -> Checkpoint | None:
+    found = folder.latest_checkpoint(watcher.note)
+    if found is None:
+        return None
+    checkpoint, path = found
+    require_same_run(checkpoint.record, blueprint, folder.path)
+    if path != folder.last:
+        # Else the next save would put a damaged file in the place of this good one.
+        write_file(folder.last, checkpoint.encode())
+    return checkpoint
+
+
+def _set_up(folder: RunFolder, blueprint: Blueprint, progress: Progress) -> None:
+    folder.write_job(dump_job(blueprint.job))
+    folder.trim_metrics(progress.epoch)
+    if split := blueprint.data.split:
+        write_file(folder.split, csv_bytes(SplitRow._fields, split))
+    with writing(folder.test):
+        folder.test.unlink(missing_ok=True)
+
+
+def _trainer(
+    blueprint: Blueprint, checkpoint: Checkpoint | None, weights: Arrays, watcher: Watcher
+) -> Trainer:
+    trainer = Trainer(blueprint)
+    if checkpoint is None:
+        trainer.start(weights)
+        return trainer
+    for note in resumption_notes(checkpoint.record, blueprint):
+        watcher.note(note)
+    progress = checkpoint.record.progress
+    trainer.restore(checkpoint.tensors, progress.step, progress.loss_sum)
+    return trainer
+
+
+def _score_test(trainer: Trainer, folder: RunFolder) -> None:
+    data = trainer.blueprint.data
+    assert data.test is not None
+    trainer.start(read_checkpoint(folder.best).weights.tensors)
+    scores = task_for(data.classes).score(trainer.predictor.outputs(data.test))
+    write_file(folder.test, (json.dumps(scores.to_json(), indent=2) + "\n").encode())

@@ -1,0 +1,82 @@
+"""The end of a step: clipping, the optimizer and the averaged weights, over the flat buffers."""
+
+from __future__ import annotations
+
+from cnnctl.graph.builder import Graph
+from cnnctl.graph.dtypes import DType
+from cnnctl.graph.expr import Expr, Value
+from cnnctl.graph.maths import minimum, sqrt
+from cnnctl.graph.tensor import Tensor
+from cnnctl.job import Job
+from cnnctl.layers import Network
+from cnnctl.training.checkpoint import TRAINING
+from cnnctl.training.feed import Feed
+from cnnctl.training.parameters import Group, Segments, all_segments, groups, trained_parameters
+
+
+class State:
+    """The buffers that training changes."""
+
+    def __init__(self, job: Job, network: Network, real: DType) -> None:
+        self.whole, self.trained = all_segments(network), Segments(trained_parameters(network))
+        self.values = self.whole.buffer("values", real)
+        self.averages = self.whole.buffer("averages", real) if job.train.ema else None
+        self.history = {name: self.trained.buffer(name, real) for name in job.optimizer.history}
+
+    @property
+    def weights(self) -> Tensor:
+        """Those that validation uses."""
+        return self.averages or self.values
+
+    def sections(self) -> dict[str, tuple[Segments, Tensor]]:
+        """Each buffer, by the prefix of its parameters' names in a checkpoint."""
+        own = {f"{TRAINING}weights/": (self.whole, self.values)} if self.averages else {}
+        history = {f"{TRAINING}history/{name}/": (self.trained, h) for name, h in self.history.items()}
+        return {"": (self.whole, self.weights), **own, **history}
+
+
+def record_update(graph: Graph, job: Job, feed: Feed, state: State, gradients: Tensor) -> None:
+    step = feed.batch.step.at()
+    scale = _gradient_scale(graph, job, feed, gradients)
+
+    def averaged(group: Group, new: Expr) -> dict[Tensor, Expr]:
+        if not (state.averages and job.train.ema):
+            return {}
+        average = group.of(state.averages)
+        return {average: _moving_average(_element(average), new, job.train.ema, step)}
+
+    for group in groups(state.trained):
+        values = group.of(state.values)
+        history = {name: group.of(buffer) for name, buffer in state.history.items()}
+        new, remembered = job.optimizer.update(
+            _element(values),
+            _element(group.of(gradients)) * scale,
+            {name: _element(tensor) for name, tensor in history.items()},
+            feed.rate * group.lr_mult,
+            step,
+            group.decay_mult,
+        )
+        graph.assign({values: new, **{history[n]: h for n, h in remembered.items()}, **averaged(group, new)})
+
+    untrained = Group(0, 0, state.trained.size, state.whole.size - state.trained.size)
+    if state.averages and untrained.size:
+        graph.assign(averaged(untrained, _element(untrained.of(state.values))))
+
+
+def _gradient_scale(graph: Graph, job: Job, feed: Feed, gradients: Tensor) -> Value:
+    """Clipping follows PyTorch's clip_grad_norm_."""
+    scale, limit = feed.reweighting if job.loss.weights else 1, job.train.clip_norm
+    if limit is None:
+        return scale
+    squares = graph.sum(lambda g: g * g, gradients)
+    return graph.map(lambda s: scale * minimum(limit / (sqrt(s) * scale + 1e-6), 1), squares).at()
+
+
+def _moving_average(average: Expr, new: Expr, decay: float, step: Expr) -> Expr:
+    """The decay starts low, or a short run's average would still hold its random first weights."""
+    earlier = step.to(new.dtype)
+    return average + (new - average) * (1 - minimum((earlier + 1) / (earlier + 10), decay))
+
+
+def _element(tensor: Tensor) -> Expr:
+    return tensor.over(tensor.shape)
