@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Callable, Iterable
-from importlib.metadata import entry_points
+from dataclasses import dataclass, field
+from functools import cache
+from importlib.metadata import EntryPoints, entry_points
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
@@ -45,7 +47,7 @@ class Spec(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _known_keys(cls, given: Any) -> Any:
-        keys = [field.alias or name for name, field in cls.model_fields.items()]
+        keys = [info.alias or name for name, info in cls.model_fields.items()]
         for key in given if isinstance(given, dict) else ():
             if key not in keys and key not in cls.model_fields:
                 raise mistake(unknown("key", key, keys), str(key))
@@ -60,6 +62,11 @@ class Spec(BaseModel):
         return value
 
 
+@dataclass(frozen=True)
+class _Origin:
+    place: str = field(default="", compare=False)  # specs are equal wherever they were written
+
+
 class Kind(Spec):
     """A family of specs, of which a job picks one by `type`. A bare name means `{type: name}`.
 
@@ -69,6 +76,12 @@ class Kind(Spec):
 
     registry: ClassVar[dict[str, Any]]
     type: str
+    _origin: _Origin = _Origin()
+
+    @property
+    def origin(self) -> str:
+        """Where it was written, ready to start a message with; empty if it came from no file."""
+        return f"{self._origin.place}: " if self._origin.place else ""
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
@@ -92,6 +105,14 @@ class Kind(Spec):
         )
 
     @classmethod
+    def offered(cls, name: str) -> bool:
+        """Whether there is such a type, here or in an installed package. Importing a class registers it."""
+        if name not in cls.registry:
+            for entry in _plugins().select(name=name):
+                entry.load()
+        return name in cls.registry
+
+    @classmethod
     def parse(cls, given: Any) -> Self:
         """The member that a name or a mapping describes."""
         if isinstance(given, cls):
@@ -101,11 +122,11 @@ class Kind(Spec):
             example = next(iter(cls.registry))
             raise mistake(f"expected a name such as {example}, or a mapping such as {{type: {example}, ...}}")
         name = str(fields["type"])
-        if name not in cls.registry:
-            _load_plugin(name)
-        if name not in cls.registry:
+        if not cls.offered(name):
             raise mistake(unknown(f"{cls.__name__.lower()} type", name, cls.registry), "type")
         member: Self = cls.registry[name].model_validate({**fields, "type": name})
+        if isinstance(fields["type"], FileText):
+            member._origin = _Origin(fields["type"].place)
         return member
 
 
@@ -113,16 +134,16 @@ def _dump_member(member: Kind, info: core_schema.SerializationInfo) -> Any:
     return member.model_dump(mode=info.mode, by_alias=info.by_alias, exclude_none=info.exclude_none)
 
 
-def _load_plugin(name: str) -> None:
-    """Import what an installed package offers under this name: defining a class registers it."""
-    for entry in entry_points(group=PLUGIN_GROUP, name=name):
-        entry.load()
+@cache
+def _plugins() -> EntryPoints:
+    return entry_points(group=PLUGIN_GROUP)
 
 
 class FileText(str):
-    """Text that knows the folder of the file it was written in."""
+    """Text that knows where it was written."""
 
     folder: Path
+    place: str  # the file and line
 
 
 def absolute(path: str | Path) -> Path:

@@ -1,0 +1,7 @@
+"""From a job file to a validated `Job`."""
+
+from cnnctl.job.loader import dump_job, load_job, parse_job
+from cnnctl.job.schema import job_schema
+from cnnctl.job.sections import Job, MemorySpec, ModelSpec
+
+__all__ = ["Job", "MemorySpec", "ModelSpec", "dump_job", "job_schema", "load_job", "parse_job"]

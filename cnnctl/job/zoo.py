@@ -1,0 +1,39 @@
+"""Networks that a job can name."""
+
+from __future__ import annotations
+
+from functools import cache
+from pathlib import Path
+
+from cnnctl.errors import InputError
+from cnnctl.job.blocks import expanded
+from cnnctl.job.document import read_file
+from cnnctl.job.editing import with_bases
+from cnnctl.job.validation import validated
+from cnnctl.layers import Layer
+from cnnctl.spec import Spec, unknown
+
+PACKAGE = Path(__file__).parent.parent
+# Inside the package in a wheel, and beside it in a source tree.
+FOLDER = PACKAGE / "model_zoo" if (PACKAGE / "model_zoo").is_dir() else PACKAGE.parent / "model_zoo"
+
+
+class ZooEntry(Spec):
+    """A network, and the input (height, width, channels) and class count that it was designed for."""
+
+    description: str
+    input: tuple[int, int, int]
+    classes: int
+    layers: tuple[Layer, ...]
+
+
+def zoo_names() -> list[str]:
+    return sorted(path.stem for path in FOLDER.glob("*.yaml"))
+
+
+@cache
+def zoo_entry(name: str) -> ZooEntry:
+    if name not in zoo_names():
+        raise InputError(unknown("zoo network", name, zoo_names()))
+    path = FOLDER / f"{name}.yaml"
+    return validated(ZooEntry, expanded(with_bases(read_file(path), str(path))), str(path))

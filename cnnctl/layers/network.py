@@ -1,0 +1,116 @@
+"""From a list of layers to ops in a graph."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from cnnctl.graph.batch import Batch
+from cnnctl.graph.builder import Graph
+from cnnctl.graph.ops import Conv
+from cnnctl.graph.tensor import Tensor
+from cnnctl.layers.base import Layer, Learned, Misfit, Role, dimensions
+from cnnctl.layers.initializers import Initializer
+from cnnctl.layers.parameters import Layout, Parameter
+from cnnctl.layers.wiring import INPUT, flatten, refusal, resolve
+
+MAX_ELEMENTS = 2**31 - 1  # in all parameters together, and in one sample's feature map
+
+
+@dataclass(frozen=True)
+class LayerSummary:
+    name: str
+    type: str
+    output: Tensor
+    parameters: int  # that it owns
+    flops: int  # of its convolution's forward pass, for one sample
+
+
+@dataclass(frozen=True)
+class Network:
+    output: Tensor
+    parameters: list[Parameter]
+    statistics: list[Parameter]
+    summary: list[LayerSummary]  # in the order that the layers finish
+
+
+def build_network(
+    graph: Graph, batch: Batch, layers: Sequence[Layer], x: Tensor, classes: int, training: bool
+) -> Network:
+    """Record the forward pass on `x`, which is (batch, height, width, channels)."""
+    layers = resolve(layers)
+    by_name = {str(layer.name): layer for layer in flatten(layers)}
+    net = _Builder(graph, batch, classes, training, by_name, {INPUT: x})
+    output = net.chain(layers, x)
+    return Network(output, [*net.parameters.values()], [*net.statistics.values()], net.summary)
+
+
+@dataclass
+class _Builder:
+    graph: Graph
+    batch: Batch
+    classes: int
+    training: bool
+    layers: dict[str, Layer]
+    outputs: dict[str, Tensor]
+    parameters: dict[str, Parameter] = field(default_factory=dict)
+    statistics: dict[str, Parameter] = field(default_factory=dict)
+    summary: list[LayerSummary] = field(default_factory=list)
+    owned: Counter[str] = field(default_factory=Counter)
+    total: int = 0
+
+    def chain(self, layers: Sequence[Layer], x: Tensor) -> Tensor:
+        for layer in layers:
+            name, start = str(layer.name), len(self.graph.ops)
+            with self.graph.within(name):
+                x = self.outputs[name] = self._build(layer, [self.outputs[s] for s in layer.sources] or [x])
+            convolutions = (op for op in self.graph.ops[start:] if isinstance(op, Conv) and op.layer == name)
+            flops = sum(op.geometry.flops for op in convolutions) // x.shape[0]
+            self.summary.append(LayerSummary(name, layer.type, x, self.owned[name], flops))
+        return x
+
+    def _build(self, layer: Layer, inputs: list[Tensor]) -> Tensor:
+        try:
+            y = layer.build(self, *inputs)
+            if y.size // y.shape[0] > MAX_ELEMENTS:
+                raise Misfit(f"its {dimensions(y.shape[1:])} output is over the limit of {MAX_ELEMENTS:,}")
+        except Misfit as problem:
+            shapes = " and ".join(dimensions(x.shape[1:]) for x in inputs)
+            raise refusal(layer, f"on input {shapes}, {problem}") from None
+        return y
+
+    def owner(self, layer: Learned) -> Learned:
+        owner = self.layers[layer.share] if layer.share else layer
+        assert isinstance(owner, Learned)
+        return owner
+
+    def parameter(
+        self, layer: Learned, role: Role, layout: Layout, init: Initializer, weight: Layout | None = None
+    ) -> Tensor:
+        name = f"{layer.share or layer.name}.{role}"
+        if layer.share:
+            return self._shared(self.parameters[name], layout)
+        tensor = Tensor(layout.shape, self.graph.precision.real, name, persistent=True)
+        self.owned[str(layer.name)] += tensor.size
+        self.total += tensor.size
+        if self.total > MAX_ELEMENTS:
+            raise Misfit(f"it brings the parameters to {self.total:,}, over the limit of {MAX_ELEMENTS:,}")
+        chosen = (layer.init if role == "weight" else layer.bias_init) or init
+        fans = (weight or layout).fans
+        self.parameters[name] = Parameter(name, tensor, layout, chosen, fans, *layer.multipliers(role))
+        return tensor
+
+    def statistic(self, layer: Learned, role: str, size: int, init: Initializer) -> Tensor:
+        name, layout = f"{layer.share or layer.name}.{role}", Layout.vector(size)
+        if layer.share:
+            return self._shared(self.statistics[name], layout)
+        tensor = Tensor(layout.shape, self.graph.precision.real, name, persistent=True)
+        self.statistics[name] = Parameter(name, tensor, layout, init, layout.fans)
+        return tensor
+
+    def _shared(self, parameter: Parameter, layout: Layout) -> Tensor:
+        if parameter.layout != layout:
+            own, needed = (dimensions(x.filters or x.shape) for x in (parameter.layout, layout))
+            raise Misfit(f"it needs a {needed} parameter, but the shared {parameter.name} is {own}")
+        return parameter.tensor

@@ -1,0 +1,126 @@
+"""Names layers and checks how they connect, before any shape is known."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from itertools import zip_longest
+
+from pydantic import ValidationError
+
+from cnnctl.errors import InputError
+from cnnctl.layers.base import Layer, Learned
+from cnnctl.spec import unknown
+
+INPUT = "input"
+Layers = tuple[Layer, ...]
+
+
+def refusal(layer: Layer, problem: str) -> InputError:
+    return InputError(f"{layer.origin}layer {layer.name!r} ({layer.type}): {problem}")
+
+
+def flatten(layers: Sequence[Layer]) -> Iterator[Layer]:
+    """Every layer, each before those nested in it."""
+    for layer in layers:
+        yield layer
+        for branch in layer.branches:
+            yield from flatten(getattr(layer, branch))
+
+
+def transformed(layers: Sequence[Layer], change: Callable[[Layer], Layer]) -> Layers:
+    """`change` is called in the order of `flatten`."""
+    result = []
+    for layer in map(change, layers):
+        nested = {branch: transformed(getattr(layer, branch), change) for branch in layer.branches}
+        result.append(layer.model_copy(update=nested) if nested else layer)
+    return tuple(result)
+
+
+def resolve(layers: Sequence[Layer]) -> Layers:
+    """The layers, all named and with their defaults settled. Raises InputError for wrong connections."""
+    resolved = _settled(_named(layers))
+    wiring = _Wiring(resolved)
+    wiring.read.add(wiring.follow(resolved, INPUT))
+    for layer in flatten(resolved):
+        if layer.name not in wiring.read:
+            raise refusal(layer, "nothing reads its output; name it in a later `from`, or remove it")
+    return resolved
+
+
+def _named(layers: Sequence[Layer]) -> Layers:
+    """The nth layer of a type is TYPEn, with underscores added while another layer was given that name.
+
+    Checkpoints depend on this rule, so it must never change.
+    """
+    taken = {INPUT}
+    for layer in flatten(layers):
+        if layer.name in taken:
+            raise refusal(layer, f"{'the data' if layer.name == INPUT else 'an earlier layer'} has this name")
+        taken.update([layer.name] if layer.name else [])
+    counts: Counter[str] = Counter()
+
+    def named(layer: Layer) -> Layer:
+        counts[layer.type] += 1
+        if layer.name:
+            return layer
+        name = f"{layer.type}{counts[layer.type]}"
+        while name in taken:
+            name += "_"
+        taken.add(name)
+        return layer.model_copy(update={"name": name})
+
+    return transformed(layers, named)
+
+
+def _settled(layers: Sequence[Layer]) -> Layers:
+    result = []
+    for layer, following in zip_longest(layers, layers[1:]):
+        reads_it = following is not None and following.sources in ((), (layer.name,))
+        try:
+            settled = layer.settled(following if reads_it else None)
+        except ValidationError as error:
+            raise refusal(layer, error.errors()[0]["msg"]) from None
+        nested = {branch: _settled(getattr(layer, branch)) for branch in layer.branches}
+        result.append(settled.model_copy(update=nested) if nested else settled)
+    return tuple(result)
+
+
+class _Wiring:
+    """Follows the layers in the order that they run."""
+
+    def __init__(self, layers: Layers) -> None:
+        self.layers = {str(layer.name): layer for layer in flatten(layers)}
+        self.done = {INPUT}
+        self.read: set[str] = set()
+
+    def follow(self, layers: Layers, previous: str) -> str:
+        """Returns the name of the last output."""
+        for layer in layers:
+            for source in layer.sources:
+                self._require(layer, source)
+            if isinstance(layer, Learned) and layer.share:
+                self._check_owner(layer, layer.share)
+            sources = layer.sources or (previous,)
+            ends = [self.follow(getattr(layer, branch), sources[0]) for branch in layer.branches]
+            self.read.update(ends or sources)
+            previous = str(layer.name)
+            self.done.add(previous)
+        return previous
+
+    def _require(self, layer: Layer, name: str) -> None:
+        if name not in self.layers and name != INPUT:
+            raise refusal(layer, unknown("layer", name, [INPUT, *self.layers]))
+        if name not in self.done:
+            remedy = "a layer can only use layers that end above it, as anything else could form a cycle"
+            raise refusal(layer, f"it uses {name!r}, which has not run yet; {remedy}")
+
+    def _check_owner(self, layer: Learned, name: str) -> None:
+        self._require(layer, name)
+        owner = self.layers.get(name)
+        if not isinstance(owner, Learned) or owner.type != layer.type:
+            raise refusal(layer, f"it can only share with another {layer.type}, and {name!r} is not one")
+        if owner.share:
+            raise refusal(layer, f"{name!r} owns no parameters; write share: {owner.share}")
+        if owner.roles != layer.roles:
+            raise refusal(layer, f"of it and its owner {name!r}, only one has a bias; set `bias` alike")

@@ -1,0 +1,216 @@
+"""Update rules, as formulas over one weight. Names and defaults are PyTorch's."""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from cnnctl.graph.expr import Expr, Value
+from cnnctl.graph.maths import clamp, maximum, sign, sqrt, tanh, where
+from cnnctl.spec import Kind, mistake
+
+History = dict[str, Expr]
+Update = tuple[Expr, History]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+
+
+class Optimizer(Kind):
+    """A rule that moves each weight w against its gradient g."""
+
+    lr: NonNegative = 1e-3
+    weight_decay: NonNegative = 0.0
+
+    @property
+    def history(self) -> dict[str, float]:
+        """What the rule remembers for each weight, with initial values. Checkpoints keep these names."""
+        return {}
+
+    def update(self, w: Expr, g: Expr, history: History, lr: Expr, step: Expr, decay_mult: Value) -> Update:
+        """The new weight and history. `step` counts the updates already made."""
+        if self.weight_decay:
+            w, g = self.decayed(w, g, lr, w * self.weight_decay * decay_mult)
+        return self.apply(w, g, history, lr, step.to(w.dtype) + 1)
+
+    def decayed(self, w: Expr, g: Expr, lr: Expr, decay: Expr) -> tuple[Expr, Expr]:
+        """The weight and gradient after weight decay, which by default is an L2 penalty."""
+        return w, g + decay
+
+    @abstractmethod
+    def apply(self, w: Expr, g: Expr, history: History, lr: Expr, t: Expr) -> Update:
+        """Update number `t`, from 1."""
+
+
+class SGD(Optimizer):
+    """v = momentum * v + (1 - dampening) * g; w -= lr * v, or lr * (g + momentum * v) with `nesterov`."""
+
+    type: Literal["sgd"] = "sgd"
+    momentum: Decay = 0.0
+    dampening: Decay = 0.0
+    nesterov: bool = False
+
+    @model_validator(mode="after")
+    def _has_momentum(self) -> Self:
+        if self.nesterov and (self.dampening or not self.momentum):
+            raise mistake("nesterov needs momentum, such as 0.9, and no dampening", "nesterov")
+        if self.dampening and not self.momentum:
+            raise mistake("dampening needs momentum, such as 0.9", "dampening")
+        return self
+
+    @property
+    def history(self) -> dict[str, float]:
+        return {"momentum_buffer": 0.0} if self.momentum else {}
+
+    def apply(self, w: Expr, g: Expr, history: History, lr: Expr, t: Expr) -> Update:
+        if not self.momentum:
+            return w - lr * g, {}
+        v = self.momentum * history["momentum_buffer"] + where(t > 1, (1 - self.dampening) * g, g)
+        return w - lr * (g + self.momentum * v if self.nesterov else v), {"momentum_buffer": v}
+
+
+class Adam(Optimizer):
+    """w -= lr * m / (sqrt(v) + eps), with m and v the bias-corrected moving averages of g and g^2."""
+
+    type: Literal["adam"] = "adam"
+    betas: tuple[Decay, Decay] = (0.9, 0.999)
+    eps: Positive = 1e-8
+    amsgrad: bool = False
+
+    @property
+    def history(self) -> dict[str, float]:
+        return {"exp_avg": 0.0, "exp_avg_sq": 0.0} | ({"max_exp_avg_sq": 0.0} if self.amsgrad else {})
+
+    def apply(self, w: Expr, g: Expr, history: History, lr: Expr, t: Expr) -> Update:
+        m = _averaged(history["exp_avg"], g, self.betas[0])
+        v = _averaged(history["exp_avg_sq"], g * g, self.betas[1])
+        new = {"exp_avg": m, "exp_avg_sq": v}
+        if self.amsgrad:
+            v = new["max_exp_avg_sq"] = maximum(v, history["max_exp_avg_sq"])
+        first, second = (_one_minus_power(beta, t) for beta in self.betas)
+        return w - lr / first * m / (sqrt(v) * (1 / sqrt(second)) + self.eps), new
+
+
+class AdamW(Adam):
+    """Adam with decoupled decay: first w -= lr * weight_decay * w."""
+
+    type: Literal["adamw"] = "adamw"
+    weight_decay: NonNegative = 0.01
+
+    def decayed(self, w: Expr, g: Expr, lr: Expr, decay: Expr) -> tuple[Expr, Expr]:
+        return w - lr * decay, g
+
+
+class Adagrad(Optimizer):
+    """s += g^2; w -= lr / (1 + (t - 1) * lr_decay) * g / (sqrt(s) + eps)."""
+
+    type: Literal["adagrad"] = "adagrad"
+    lr: NonNegative = 0.01
+    lr_decay: NonNegative = 0.0
+    initial_accumulator_value: NonNegative = 0.0
+    eps: Positive = 1e-10
+
+    @property
+    def history(self) -> dict[str, float]:
+        return {"sum": self.initial_accumulator_value}
+
+    def apply(self, w: Expr, g: Expr, history: History, lr: Expr, t: Expr) -> Update:
+        total = history["sum"] + g * g
+        return w - lr / (1 + (t - 1) * self.lr_decay) * g / (sqrt(total) + self.eps), {"sum": total}
+
+
+class Adadelta(Optimizer):
+    """d = g * sqrt(u + eps) / sqrt(v + eps); w -= lr * d, with v and u moving averages of g^2 and d^2."""
+
+    type: Literal["adadelta"] = "adadelta"
+    lr: NonNegative = 1.0
+    rho: Decay = 0.9
+    eps: Positive = 1e-6
+
+    @property
+    def history(self) -> dict[str, float]:
+        return {"square_avg": 0.0, "acc_delta": 0.0}
+
+    def apply(self, w: Expr, g: Expr, history: History, lr: Expr, t: Expr) -> Update:
+        v, u = _averaged(history["square_avg"], g * g, self.rho), history["acc_delta"]
+        delta = g * sqrt(u + self.eps) / sqrt(v + self.eps)
+        return w - lr * delta, {"square_avg": v, "acc_delta": _averaged(u, delta * delta, self.rho)}
+
+
+class RMSprop(Optimizer):
+    """w -= lr * g / (sqrt(v) + eps), with v a moving average of g^2, or the variance if `centered`."""
+
+    type: Literal["rmsprop"] = "rmsprop"
+    lr: NonNegative = 0.01
+    alpha: Decay = 0.99
+    eps: Positive = 1e-8
+    momentum: Decay = 0.0
+    centered: bool = False
+
+    @property
+    def history(self) -> dict[str, float]:
+        kept = {"square_avg": True, "grad_avg": self.centered, "momentum_buffer": self.momentum}
+        return {name: 0.0 for name, needed in kept.items() if needed}
+
+    def apply(self, w: Expr, g: Expr, history: History, lr: Expr, t: Expr) -> Update:
+        v = _averaged(history["square_avg"], g * g, self.alpha)
+        new = {"square_avg": v}
+        if self.centered:
+            mean = new["grad_avg"] = _averaged(history["grad_avg"], g, self.alpha)
+            v = maximum(v - mean * mean, 0)
+        direction = g / (sqrt(v) + self.eps)
+        if self.momentum:
+            direction = new["momentum_buffer"] = self.momentum * history["momentum_buffer"] + direction
+        return w - lr * direction, new
+
+
+class Rprop(Optimizer):
+    """iRPROP-: w -= step * sign(g). A weight's step grows while g keeps its sign, and shrinks when it flips.
+
+    After a flip the weight rests for that update. `lr` is another name for `initial_step`.
+    """
+
+    type: Literal["rprop"] = "rprop"
+    lr: Positive = Field(0.01, alias="initial_step")
+    min_step: Positive = 1e-6
+    max_step: Positive = 50.0
+    etas: tuple[Annotated[float, Field(gt=0, lt=1)], Annotated[float, Field(gt=1)]] = (0.5, 1.2)
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if not self.min_step <= self.lr <= self.max_step:
+            raise mistake(f"initial_step must lie from min_step {self.min_step} to max_step {self.max_step}")
+        return self
+
+    @property
+    def history(self) -> dict[str, float]:
+        return {"prev": 0.0, "step_size": self.lr}
+
+    def apply(self, w: Expr, g: Expr, history: History, lr: Expr, t: Expr) -> Update:
+        # A product of the signs, as that of two small gradients would underflow.
+        trend, size = sign(g) * sign(history["prev"]), history["step_size"]
+        size = where(trend > 0, size * self.etas[1], where(trend < 0, size * self.etas[0], size))
+        size, g = clamp(size, self.min_step, self.max_step), where(trend < 0, 0, g)
+        return w - lr / self.lr * size * sign(g), {"prev": g, "step_size": size}
+
+
+class Manhattan(Optimizer):
+    """w -= lr * sign(g), where |g| under 1e-17 counts as zero."""
+
+    type: Literal["manhattan"] = "manhattan"
+
+    def apply(self, w: Expr, g: Expr, history: History, lr: Expr, t: Expr) -> Update:
+        return where(abs(g) < 1e-17, w, w - lr * sign(g)), {}
+
+
+def _averaged(average: Expr, value: Expr, decay: float) -> Expr:
+    return decay * average + (1 - decay) * value
+
+
+def _one_minus_power(base: float, t: Expr) -> Expr:
+    """1 - base^t by way of tanh, since the subtraction would cancel most of float32's digits."""
+    half = tanh(t * (-0.5 * math.log(max(base, 1e-30))))
+    return 2 * half / (1 + half)

@@ -1,0 +1,13 @@
+extends: resnet18.yaml
+description: ResNet-20 for CIFAR (He et al., 2015), with projections as the shortcuts that halve the size
+input: [32, 32, 3]
+classes: 10
+layers:
+  - {type: conv, name: conv1, channels: 16}
+  - {type: batch_norm, name: bn1}
+  - relu
+  - {type: basic, name: layer1.$i, channels: 16, repeat: 3}
+  - {type: stage, name: layer2, channels: 32, depth: 3}
+  - {type: stage, name: layer3, channels: 64, depth: 3}
+  - global_avg_pool
+  - {type: dense, name: fc, units: classes}

@@ -1,0 +1,258 @@
+"""The same network, loss and optimizer in plain PyTorch, for parity tests and as the benchmarks' peer."""
+
+import operator
+from functools import reduce
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from cnnctl.layers import Learned, flatten, resolve
+
+
+class Peer(nn.Module):
+    """Takes N,C,H,W. Its state_dict has our names, beside batch norm's num_batches_tracked.
+
+    `shape` is (height, width, channels). A 1x1 output map is returned as (N, units).
+    """
+
+    def __init__(self, layers, shape, classes):
+        super().__init__()
+        layers = resolve(layers)
+        self.decay_mult, self.lr_mult = {}, {}
+        builder = _Builder(self, classes, {name for layer in flatten(layers) for name in layer.sources})
+        height, width, channels = shape
+        x = builder.examples["input"] = torch.zeros(2, channels, height, width, device="meta")
+        self._steps, y = builder.chain(layers, x, writable=False)
+        self._flat = y.shape[2:] == (1, 1)
+        self.to_empty(device="cpu")
+        for module in self.modules():
+            if hasattr(module, "reset_parameters"):
+                module.reset_parameters()
+        self.train()
+
+    def forward(self, x):
+        y = _run(self._steps, x, {"input": x})
+        return y.flatten(1) if self._flat else y
+
+
+def _run(steps, x, outputs):
+    for name, sources, function, branches in steps:
+        inputs = [outputs[source] for source in sources] if sources else [x]
+        if branches:
+            inputs = [_run(branch, inputs[0], outputs) for branch in branches]
+        x = function(*inputs)
+        if name:
+            outputs[name] = x
+    return x
+
+
+class _Builder:
+    """Finds each layer's input shape by running the layers on tensors without values."""
+
+    def __init__(self, root, classes, read_again):
+        self.root, self.classes, self.read_again = root, classes, read_again
+        self.examples, self.modules = {}, {}
+
+    def chain(self, layers, x, writable):
+        steps = []
+        for layer in layers:
+            inputs = [self.examples[source] for source in layer.sources] or [x]
+            branches = [self.chain(getattr(layer, key), inputs[0], False) for key in layer.branches]
+            function = self.function(layer, inputs[0], inplace=writable and not layer.sources)
+            x = self.examples[layer.name] = function(*([y for _, y in branches] or inputs))
+            kept = layer.name in self.read_again
+            steps.append((layer.name if kept else None, layer.sources, function, [s for s, _ in branches]))
+            writable = layer.type in ("conv", "batch_norm", "dense", "residual", "add") and not kept
+        return steps, x
+
+    def function(self, layer, x, inplace):
+        if getattr(layer, "share", None):
+            return _reusing(self.modules[layer.share], layer)
+        with torch.device("meta"):
+            function = MODULES[layer.type](layer, x, self.classes, inplace)
+        if isinstance(function, nn.Module):
+            self.modules[layer.name] = function
+            self.register(layer, function)
+        return function
+
+    def register(self, layer, module):
+        if not isinstance(layer, Learned):
+            self.root.add_module(f"_{len(self.modules)}", module)
+            return
+        *path, last = layer.name.split(".")
+        parent = self.root
+        for part in path:
+            if part not in parent._modules:
+                parent._modules[part] = nn.Module()
+            parent = parent._modules[part]
+        parent._modules[last] = module
+        for role in layer.roles:
+            rate, decay = layer.multipliers(role)
+            self.root.lr_mult[f"{layer.name}.{role}"], self.root.decay_mult[f"{layer.name}.{role}"] = (
+                rate,
+                decay,
+            )
+            getattr(module, role).requires_grad_(rate > 0)
+
+
+def _reusing(owner, layer):
+    """The owner's parameters, with this layer's own geometry."""
+    if layer.type == "conv":
+        pads = (
+            _same_padding(layer)
+            if layer.padding == "same"
+            else [p for p in layer.padding[::-1] for _ in "ab"]
+        )
+        return lambda x: F.conv2d(
+            F.pad(x, pads), owner.weight, owner.bias, layer.stride, 0, layer.dilation, layer.groups
+        )
+    return owner
+
+
+def _same_padding(layer):
+    return [side for reach in layer.reach[::-1] for side in (reach // 2, reach - reach // 2)]
+
+
+def _conv(layer, x, classes, inplace):
+    channels = classes if layer.channels == "classes" else layer.channels
+    uneven = layer.padding == "same" and any(reach % 2 for reach in layer.reach)
+    padding = tuple(reach // 2 for reach in layer.reach) if layer.padding == "same" else layer.padding
+    sizes = layer.kernel, layer.stride, 0 if uneven else padding, layer.dilation, layer.groups
+    conv = nn.Conv2d(x.shape[1], channels, *sizes, bias=layer.bias)
+    if uneven:
+        conv.register_forward_pre_hook(lambda _, inputs: F.pad(inputs[0], _same_padding(layer)))
+    return conv
+
+
+def _conv_transpose(layer, x, classes, inplace):
+    channels = classes if layer.channels == "classes" else layer.channels
+    sizes = layer.kernel, layer.stride, layer.padding, layer.output_padding, layer.groups
+    return nn.ConvTranspose2d(x.shape[1], channels, *sizes, bias=layer.bias, dilation=layer.dilation)
+
+
+class Dense(nn.Linear):
+    def forward(self, x):
+        return super().forward(x.flatten(1))[:, :, None, None]
+
+
+class FrozenBatchNorm(nn.BatchNorm2d):
+    def forward(self, x):
+        return F.batch_norm(
+            x, self.running_mean, self.running_var, self.weight, self.bias, False, 0.0, self.eps
+        )
+
+
+def _batch_norm(layer, x, classes, inplace):
+    learns = any(layer.multipliers(role)[0] for role in layer.roles)
+    return (nn.BatchNorm2d if learns else FrozenBatchNorm)(x.shape[1], layer.eps, layer.momentum)
+
+
+class ChannelNorm(nn.LayerNorm):
+    def forward(self, x):
+        return super().forward(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+
+class Scale(nn.Module):
+    def __init__(self, channels):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(channels))
+
+    def reset_parameters(self):
+        nn.init.ones_(self.weight)
+
+    def forward(self, x):
+        return x * self.weight[:, None, None]
+
+
+class StochasticDepth(nn.Dropout):
+    def forward(self, x):
+        return x * super().forward(x.new_ones(len(x), 1, 1, 1))
+
+
+def _slice(layer, *_):
+    return lambda x: x[:, slice(*layer.channels), slice(*layer.height), slice(*layer.width)]
+
+
+# From (layer, an example input, classes, whether the input may be overwritten) to a module or function.
+MODULES = {
+    "conv": _conv,
+    "conv_transpose": _conv_transpose,
+    "dense": lambda a, x, classes, _: Dense(
+        x[0].numel(), classes if a.units == "classes" else a.units, a.bias
+    ),
+    "batch_norm": _batch_norm,
+    "group_norm": lambda a, x, *_: nn.GroupNorm(a.groups, x.shape[1], a.eps),
+    "layer_norm": lambda a, x, *_: ChannelNorm(x.shape[1], a.eps),
+    "local_response_norm": lambda a, *_: nn.LocalResponseNorm(a.size, a.alpha, a.beta, a.k),
+    "scale": lambda a, x, *_: Scale(x.shape[1]),
+    "max_pool": lambda a, *_: nn.MaxPool2d(a.kernel, a.stride, a.padding),
+    "avg_pool": lambda a, *_: nn.AvgPool2d(a.kernel, a.stride, a.padding),
+    "global_avg_pool": lambda *_: nn.AdaptiveAvgPool2d(1),
+    "relu": lambda a, x, classes, inplace: nn.ReLU(inplace),
+    "relu6": lambda a, x, classes, inplace: nn.ReLU6(inplace),
+    "leaky_relu": lambda a, *_: nn.LeakyReLU(a.negative_slope),
+    "prelu": lambda a, x, *_: nn.PReLU(x.shape[1] if a.per_channel else 1),
+    "gelu": lambda a, *_: nn.GELU(a.approximate),
+    "silu": lambda *_: nn.SiLU(),
+    "hard_swish": lambda *_: nn.Hardswish(),
+    "sigmoid": lambda *_: nn.Sigmoid(),
+    "tanh": lambda *_: nn.Tanh(),
+    "softmax": lambda *_: nn.Softmax(1),
+    "stop_gradient": lambda *_: lambda x: x.detach(),
+    "dropout": lambda a, *_: nn.Dropout(a.rate),
+    "stochastic_depth": lambda a, *_: StochasticDepth(a.rate),
+    "residual": lambda *_: operator.add,
+    "add": lambda *_: lambda *inputs: reduce(operator.add, inputs),
+    "multiply": lambda *_: lambda *inputs: reduce(operator.mul, inputs),
+    "concat": lambda *_: lambda *inputs: torch.cat(inputs, 1),
+    "pad": lambda a, *_: nn.ZeroPad2d((*a.padding[1], *a.padding[0])),
+    "slice": _slice,
+    "upsample": lambda a, *_: nn.Upsample(scale_factor=a.scale, mode=a.mode),
+}
+
+
+class Manhattan(torch.optim.Optimizer):
+    def __init__(self, parameters, lr, weight_decay):
+        super().__init__(parameters, {"lr": lr, "weight_decay": weight_decay})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for w in group["params"]:
+                g = w.grad + group["weight_decay"] * w
+                w -= group["lr"] * g.sign() * (g.abs() >= 1e-17)
+
+
+def _rprop(groups, min_step, max_step, weight_decay, **settings):
+    assert not weight_decay, "PyTorch's Rprop has no weight decay"
+    return torch.optim.Rprop(groups, step_sizes=(min_step, max_step), **settings)
+
+
+OPTIMIZERS = {
+    "sgd": torch.optim.SGD,
+    "adam": torch.optim.Adam,
+    "adamw": torch.optim.AdamW,
+    "adagrad": torch.optim.Adagrad,
+    "adadelta": torch.optim.Adadelta,
+    "rmsprop": torch.optim.RMSprop,
+    "rprop": _rprop,
+    "manhattan": Manhattan,
+}
+
+
+def peer_optimizer(spec, peer, **extra):
+    """One parameter group per pair of multipliers. `extra` is for PyTorch, as in fused=True."""
+    groups = {}
+    for name, parameter in peer.named_parameters():
+        if peer.lr_mult[name]:
+            groups.setdefault((peer.lr_mult[name], peer.decay_mult[name]), []).append(parameter)
+    listed = [
+        {"params": parameters, "lr": spec.lr * rate, "weight_decay": spec.weight_decay * decay}
+        for (rate, decay), parameters in groups.items()
+    ]
+    return OPTIMIZERS[spec.type](listed, **spec.model_dump(exclude={"type"}), **extra)
+
+
+def peer_loss(spec, class_weights=None):
+    return {"cross_entropy": nn.CrossEntropyLoss}[spec.type](class_weights, label_smoothing=spec.smoothing)
