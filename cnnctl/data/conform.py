@@ -24,6 +24,10 @@ class Fixed:
 
     decoding: Decoding
 
+    @property
+    def pages(self) -> bool:
+        return self.decoding.pages
+
     def __call__(self, native: Native) -> Decoding:
         return self.decoding
 

@@ -160,7 +160,7 @@ def _with_channels(picture: Picture, channels: int) -> list[Image.Image]:
         raise Unreadable(f"has {own} channel(s) where {channels} are needed")
     if len(layers) == 1:
         return [layers[0].convert("L")]
-    return [Image.fromarray(np.average(layers, axis=0, weights=LUMA).astype(np.float32))]
+    return [Image.fromarray(np.average(np.array(layers), axis=0, weights=LUMA).astype(np.float32))]
 
 
 def _resized(layer: Image.Image, decoding: Decoding) -> Image.Image:

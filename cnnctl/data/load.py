@@ -109,8 +109,8 @@ def _split(
             notes.append("Some classes consist of copies of one sample, so copies both train and validate.")
     if not chosen.any():
         raise InputError(
-            f"{source.origin}: too few {'groups' if spec.group else 'samples'} to hold any out and still train "
-            "on every class. Add data, or set data.val to none."
+            f"{source.origin}: too few {'groups' if spec.group else 'samples'} to hold any out and "
+            "still train on every class. Add data, or set data.val to none."
         )
     return replace(samples, rows=rows[~chosen]), replace(samples, rows=rows[chosen])
 

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict
@@ -64,7 +63,13 @@ class Decoding(BaseModel):
         return 1 / WHITE[self.dtype]
 
 
-Policy = Callable[[Native], Decoding]  # how to store images that are like this; its repr must identify it
+class Policy(Protocol):
+    """How to store images that are like this. Its repr must identify it."""
+
+    @property
+    def pages(self) -> bool: ...
+
+    def __call__(self, native: Native) -> Decoding: ...
 
 
 class Preprocessing(Decoding):

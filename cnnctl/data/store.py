@@ -111,7 +111,7 @@ def _built(
     part = entry.with_suffix(".part")
     entry.with_suffix(".pixels").unlink(missing_ok=True)
     try:
-        outcome: Manifest | Native = _first_native(images, origin)
+        outcome: Manifest | Native = _first_native(images, policy.pages, origin)
         while not isinstance(outcome, Manifest):
             with part.open("wb") as file:
                 outcome = _fill(file, images, policy, outcome, progress)
@@ -124,11 +124,11 @@ def _built(
     return stored
 
 
-def _first_native(images: Array | list[str], origin: str) -> Native:
+def _first_native(images: Array | list[str], pages: bool, origin: str) -> Native:
     causes = []
     for image in images:
         try:
-            return read_picture(image, pages=True, size=(1, 1)).native
+            return read_picture(image, pages, size=(1, 1)).native
         except Unreadable as cause:
             causes.append(f"{image}: {cause}")
     raise InputError(

@@ -34,8 +34,8 @@ def load_images(
     if isinstance(images, np.ndarray):
         items: Array | list[Item] = _batch(images, preprocessing)
     else:
-        alone = isinstance(images, str) or not isinstance(images, Iterable)
-        items = [item for given in ([images] if alone else images) for item in _items(given)]
+        several = images if isinstance(images, Iterable) and not isinstance(images, str) else [images]
+        items = [item for given in several for item in _items(given)]
     if not len(items):
         raise InputError("found no images. Give image files, or folders that hold some.")
     names = [item if isinstance(item, str) else str(place) for place, item in enumerate(items)]
@@ -49,7 +49,9 @@ def _batch(array: Array, decoding: Decoding) -> Array:
     if decoding.size == (1, 1):
         alone = array.ndim == 1
     else:
-        alone = array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (1, 3, decoding.channels))
+        alone = array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (1, 2, 3, 4, decoding.channels))
+        if not alone and array.ndim == 3 and len(array) == decoding.shape[2] > 1:
+            raise InputError(f"the array's shape {array.shape} has its channels first. Put them last.")
     return as_images(array[None] if alone else array, "the array")
 
 

@@ -10,6 +10,7 @@ from concurrent.futures import BrokenExecutor
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
+from PIL.Image import Image
 
 from cnnctl.data.decoder import Item, Unreadable, conformed, read_picture
 from cnnctl.data.preprocessing import Decoding, Native
@@ -44,13 +45,18 @@ def decode_chunk(items: Items, start: int, decoding: Decoding) -> Chunk:
 def decode_all(items: Items, decoding: Decoding) -> Generator[Chunk, None, None]:
     """Starts here, and calls in other processes once the pace shows that they will pay."""
     most = max(1, CHUNK_BYTES // decoding.nbytes)
+    portable = not any(isinstance(item, Image) for item in items)  # pickling one loses its pages and format
     done, step, started = 0, 1, time.perf_counter()
     while done < len(items):
         yield decode_chunk(items[done : done + step], done, decoding)
         done += step
         elapsed = time.perf_counter() - started
         step = min(max(1, int(CHUNK_SECONDS * done / elapsed)), 2 * step, most)
-        if elapsed > 2 * CHUNK_SECONDS and (len(items) - done) * elapsed / done > WORKERS_PAY_AFTER:
+        if (
+            portable
+            and elapsed > 2 * CHUNK_SECONDS
+            and (len(items) - done) * elapsed / done > WORKERS_PAY_AFTER
+        ):
             yield from _in_parallel(items, range(done, len(items), step), decoding)
             return
 

@@ -33,7 +33,7 @@ class Crop(Augmentation):
 
     def objection(self, preprocessing: Preprocessing) -> str | None:
         if self.padding >= min(preprocessing.size):
-            return f"with padding {self.padding} could shift images of size {list(preprocessing.size)} out of view"
+            return f"with padding {self.padding} could shift images of size {list(preprocessing.size)} away"
         return None
 
     def apply(self, images: Images, dice: Dice) -> Images:

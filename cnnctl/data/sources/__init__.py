@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 from pathlib import Path
 
 from cnnctl.data.sources.base import Columns, Source
@@ -12,7 +13,6 @@ from cnnctl.data.sources.known import DOWNLOADS, read_known
 from cnnctl.data.sources.lists import read_list
 from cnnctl.data.sources.npz import read_npz
 from cnnctl.errors import InputError
-from cnnctl.spec import unknown
 
 __all__ = ["Columns", "Source", "read_source"]
 
@@ -34,10 +34,11 @@ def _read_folder(path: Path, held_out: bool) -> Source:
 
 def _read_file(path: Path, columns: Columns) -> Source:
     if not path.is_file():
-        siblings = [sibling.name for sibling in path.parent.glob("*")]
-        raise InputError(
-            f"{path}: no such file or folder: {unknown('name', path.name, [*siblings, *DOWNLOADS])}"
+        names = [*(sibling.name for sibling in path.parent.glob("*")), *DOWNLOADS]
+        hint = "".join(
+            f" Did you mean {name!r}?" for name in difflib.get_close_matches(path.name, names, n=1)
         )
+        raise InputError(f"{path}: no such file or folder.{hint}")
     suffix = path.suffix.lower()
     if suffix == ".npz":
         return read_npz(path, columns)
@@ -49,6 +50,6 @@ def _read_file(path: Path, columns: Columns) -> Source:
         if file.read(2) in (GZIP_MAGIC, b"\0\0"):
             return read_idx(path)
     raise InputError(
-        f"{path}: not a kind of data that cnnctl reads. Give a folder of class folders, a CSV list of images, "
-        "an .npz file, an IDX images file or a CIFAR .bin batch. Unpack an archive first."
+        f"{path}: not a kind of data that cnnctl reads. Give a folder of class folders, a CSV list of "
+        "images, an .npz file, an IDX images file or a CIFAR .bin batch. Unpack an archive first."
     )

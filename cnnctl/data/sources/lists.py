@@ -128,7 +128,7 @@ def _label_column(listing: Listing, name: str | None, taken: set[int | None]) ->
     candidates = [at for at in map(listing.column, LABEL_NAMES) if at is not None and at in free] or free
     if len(candidates) != 1:
         raise InputError(
-            f"{listing.path}: cannot tell which column holds the class, among {listing.header[:20] or 'those here'}. "
+            f"{listing.path}: cannot tell which column holds the class; the header is {listing.header[:20]}. "
             "Name it 'label' in a header row, or set data.label to its name."
         )
     return candidates[0]

@@ -1,0 +1,201 @@
+import shutil
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pydantic import ValidationError
+
+from cnnctl.data import DataSpec, Expected, Preprocessing, audit, load_data, load_images, load_samples, survey
+from cnnctl.data.split import held_out, linked
+from cnnctl.errors import InputError
+
+IMAGENET = Expected(3, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), (16, 16), "bicubic")
+
+
+@pytest.fixture
+def npz(tmp_path):
+    def npz(name="a", x=None, y=None, **arrays):
+        x = np.random.default_rng(0).integers(0, 256, (40, 6, 6, 3), np.uint8) if x is None else x
+        np.savez(tmp_path / f"{name}.npz", x=x, y=np.arange(len(x)) % 2 if y is None else y, **arrays)
+        return tmp_path / f"{name}.npz"
+
+    return npz
+
+
+@given(st.lists(st.integers(1, 60), min_size=1, max_size=6), st.floats(0.01, 0.99), st.integers(0, 2**32 - 1))
+def test_each_class_gives_its_fraction(sizes, fraction, seed):
+    y = np.repeat(np.arange(len(sizes)), sizes)
+    chosen = held_out(y, np.arange(len(y)), fraction, seed)
+    wanted = [min(max(1, round(size * fraction)), size - 1) for size in sizes]
+    assert np.bincount(y[chosen], minlength=len(sizes)).tolist() == wanted
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 3), st.integers(0, 20), st.integers(0, 99)), min_size=1),
+    st.integers(0, 9),
+)
+def test_linked_samples_stay_together_and_every_class_trains(samples, seed):
+    y, *keys = np.array(samples).T
+    chosen = held_out(y, linked(*keys), 0.3, seed)
+    assert all(not set(key[chosen]) & set(key[~chosen]) for key in keys)
+    assert set(y[~chosen]) == set(y)
+
+
+def test_the_split_follows_its_seed_and_is_listed(npz):
+    first, again, other = (load_data(DataSpec(train=npz(), split_seed=seed)) for seed in (0, 0, 1))
+    assert first.split == again.split != other.split and first.fingerprint != other.fingerprint
+    assert [int(row.sample) for row in first.split if row.split == "val"] == first.val.rows.tolist()
+    assert sorted([*first.train.rows, *first.val.rows]) == list(range(40)) and len(first.val) == 4
+
+
+def test_groups_come_from_a_pattern_a_column_or_an_array(photos, npz):
+    rows = [f"{path},{path.parent.name},{path.name[:4]}" for path in sorted(photos.glob("*/*"))]
+    photos.with_suffix(".csv").write_text("\n".join(["path,kind,Pet", *rows]))
+    arrays = npz(y=np.arange(40) // 20, pet=np.arange(40) // 2)
+    for train, group in [(photos, "^(.+)_"), (photos.with_suffix(".csv"), "pet"), (arrays, "pet")]:
+        data = load_data(DataSpec(train=train, group=group, val=0.3))
+        assert not set(data.train.rows // 2) & set(data.val.rows // 2) and set(data.val.y[data.val.rows]) == {
+            0,
+            1,
+        }
+
+
+def test_a_group_in_two_given_splits_is_refused(photos, save):
+    val = save("val/cat/cat3_9.png").parents[1]
+    with pytest.raises(InputError, match="'cat3' is in both"):
+        load_data(DataSpec(train=photos, val=val, group="^(.+)_"))
+
+
+def test_copies_never_straddle_the_split_unless_there_is_nothing_else(npz):
+    x = np.tile(np.random.default_rng(0).random((20, 4, 4)), (2, 1, 1))
+    assert not audit(load_data(DataSpec(train=npz(x=x), val=0.3))).duplicates
+    data = load_data(DataSpec(train=npz(x=np.zeros((20, 4, 4)))))
+    assert len(data.val) == 2 and "copies" in data.notes[0]
+
+
+def test_a_class_missing_from_validation_shifts_nothing(photos, save):
+    val = save("val/dog/a.png").parents[1]
+    (val / "cat").mkdir()
+    data = load_data(DataSpec(train=photos, val=val, test=val))
+    assert data.val.y.tolist() == data.test.y.tolist() == [1]
+    assert load_samples(val, data.classes, data.preprocessing).y.tolist() == [1]
+    save("val/dogs/a.png")
+    with pytest.raises(InputError, match="unknown class 'dogs'"):
+        load_data(DataSpec(train=photos, val=val))
+
+
+def test_bare_numbers_index_named_classes_but_are_names_among_numbers(npz):
+    val = npz("val", y=np.ones(40, int))
+    assert load_data(DataSpec(train=npz(classes=["z", "a"]), val=val)).val.y[0] == 1
+    assert load_data(DataSpec(train=npz(y=np.arange(40) % 2 + 1), val=val)).val.y[0] == 0
+
+
+def test_unreadable_files_of_all_splits_are_listed_and_skipped_on_request(photos, save):
+    val = save("val/dog/a.png").parents[1]
+    for path in (photos / "cat/a.png", val / "dog/notes.txt"):
+        path.write_text("text")
+    with pytest.raises(
+        InputError, match=r"(?s)2 file.*cat/a\.png: not an image.*notes\.txt.*data\.unreadable"
+    ):
+        load_data(DataSpec(train=photos, val=val))
+    data = load_data(DataSpec(train=photos, val=val, unreadable="skip"))
+    assert data.train.rows.tolist() == list(range(1, 21)) and len(data.val) == 1
+    assert len(audit(data).unreadable) == 2 and (photos / "cat/a.png").read_text() == "text"
+
+
+def test_statistics_are_the_training_rows_and_survive_a_large_mean(npz):
+    x = np.random.default_rng(0).normal([1e6, 0, 5], [1, 1e-3, 0], (40, 6, 6, 3)).astype(np.float32)
+    data = load_data(DataSpec(train=npz(x=x)))
+    pixels = x[data.train.rows].reshape(-1, 3).astype(float)
+    assert data.preprocessing.mean == pytest.approx(pixels.mean(0), rel=1e-9)
+    assert data.preprocessing.std == pytest.approx([*pixels.std(0)[:2], 1], rel=1e-9)
+
+
+def test_grey_images_take_colour_weights_preprocessing(save, tmp_path):
+    for name in "ab":
+        path = save(f"grey/{name}/1.png", np.full((8, 8), 51, np.uint8))
+    data = load_data(DataSpec(train=tmp_path / "grey", val="none"), IMAGENET)
+    rule = Preprocessing.model_validate_json(data.preprocessing.model_dump_json())
+    assert (rule.channels, rule.mean, rule.interpolation) == (3, IMAGENET.mean, "bicubic")
+    assert data.train.x.shape == (2, 16, 16, 1) and np.array_equal(
+        load_images(path, rule).x[0], data.train.x[1]
+    )
+    own = load_data(DataSpec(train=tmp_path / "grey", val="none", size=4, normalize="none"), IMAGENET)
+    assert (own.preprocessing.size, own.preprocessing.mean) == ((4, 4), (0, 0, 0))
+
+
+def test_arrays_keep_their_size_unless_the_job_gives_one(npz):
+    assert load_data(DataSpec(train=npz()), IMAGENET).train.x.shape == (40, 6, 6, 3)
+    own, resized = (load_data(DataSpec(train=npz(), size=size)) for size in (None, [3, 4]))
+    assert np.array_equal(load_images(own.train.x, resized.preprocessing).x, resized.train.x)
+
+
+def test_the_fingerprint_follows_content_alone(photos, save, tmp_path):
+    before = load_data(DataSpec(train=photos)).fingerprint
+    assert load_data(DataSpec(train=shutil.copytree(photos, tmp_path / "moved"))).fingerprint == before
+    (tmp_path / "moved/cat/cat4_1.png").rename(tmp_path / "moved/dog/a.png")
+    assert load_data(DataSpec(train=tmp_path / "moved")).fingerprint != before
+    save("photos/cat/cat0_0.png")
+    assert load_data(DataSpec(train=photos)).fingerprint != before
+
+
+def test_the_audit_counts_and_finds_copies_in_any_format(photos, save):
+    copy = save("val/dog/copy.bmp", load_data(DataSpec(train=photos)).train.x[0])
+    found = audit(load_data(DataSpec(train=photos, val=copy.parents[1])))
+    assert found.counts == {"train": {"cat": 10, "dog": 10}, "val": {"cat": 0, "dog": 1}}
+    pair = [("train", str(photos / "cat/cat0_0.png"), "cat"), ("val", str(copy), "dog")]
+    assert found.duplicates == found.conflicts == [pair] and len(found.warnings) == 3
+
+
+def test_images_of_several_sizes_can_be_surveyed_but_need_a_size(photos, save):
+    save("photos/dog/wide.png", np.zeros((4, 30), np.uint8))
+    found = survey(photos)
+    assert (found.counts, found.size, found.channels) == ({"cat": 10, "dog": 11}, (8, 8), 3)
+    with pytest.raises(InputError, match=r"differ in size\. Set data\.size"):
+        load_data(DataSpec(train=photos))
+
+
+@pytest.mark.parametrize(
+    ("shape", "settings", "cause"),
+    [
+        ((9, 4, 4), {"label": "kind"}, "data.label applies only"),
+        ((9, 4, 4), {"unreadable": "skip"}, "data.unreadable applies only"),
+        ((9, 4, 4), {"group": "pet"}, "array named 'pet'"),
+        ((9, 4, 4), {"normalize": {"mean": [0, 0, 0], "std": 1}}, "3 mean"),
+        ((9, 4, 4), {"augment": ["crop"]}, "padding 4"),
+        ((9, 4, 4), {"augment": [{"type": "color_jitter", "hue": 0.1}]}, "only in colour"),
+        ((9, 4), {"augment": ["flip"]}, "rows of features"),
+        ((9, 4), {"size": 8}, "take no data.size"),
+        ((2, 4, 4), {}, "too few samples"),
+    ],
+)
+def test_a_setting_that_cannot_apply_is_refused(npz, shape, settings, cause):
+    with pytest.raises(InputError, match=cause):
+        load_data(DataSpec(train=npz(x=np.random.default_rng(0).random(shape)), **settings))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"val": 1},
+        {"val": True},
+        {"val": "a"},
+        {"size": 10**6},
+        {"normalize": "max"},
+        {"val": None, "split_seed": 1},
+    ],
+)
+def test_a_wrong_section_is_refused(settings):
+    with pytest.raises(ValidationError):
+        DataSpec(train="a", **settings)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"train": "mnist"}, {"val": None}, {"val": "b", "normalize": {"mean": 0, "std": 2}}]
+)
+def test_a_section_survives_being_dumped(settings):
+    spec = DataSpec(
+        **{"train": "a", "size": 8, "augment": ["flip", {"type": "mixup", "alpha": 1}], **settings}
+    )
+    assert DataSpec(**spec.model_dump(mode="json")) == spec

@@ -1,0 +1,91 @@
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from cnnctl.data import DataSpec, load_data, workers
+from cnnctl.data.preprocessing import Decoding
+from cnnctl.errors import RunError
+
+
+def load(photos):
+    """The stored pixels, and whether they had to be decoded."""
+    calls = []
+    data = load_data(DataSpec(train=photos), progress=lambda *call: calls.append(call))
+    return data.train.x, bool(calls)
+
+
+def test_images_are_decoded_once_and_outside_their_folder(photos):
+    before = sorted(photos.rglob("*"))
+    (first, built), (second, rebuilt) = load(photos), load(photos)
+    assert built and not rebuilt and np.array_equal(first, second)
+    assert isinstance(second, np.memmap) and sorted(photos.rglob("*")) == before
+
+
+def test_a_change_is_noticed_despite_equal_size_and_date_and_spares_a_running_job(photos, save, empty_cache):
+    path = save("photos/cat/a.bmp", np.zeros((8, 8, 3), np.uint8))
+    status, (old, _) = path.stat(), load(photos)
+    save("photos/cat/a.bmp", np.ones((8, 8, 3), np.uint8))
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert (load(photos)[0][0] == 1).all() and (old[0] == 0).all()
+    assert len(list(empty_cache.rglob("*.pixels"))) == 1
+
+
+@pytest.mark.parametrize(
+    ("suffix", "damage"),
+    [
+        ("pixels", lambda content: content[:-1]),
+        ("pixels", lambda content: content[:-1] + bytes([content[-1] ^ 1])),
+        ("json", lambda content: content[:20]),
+        ("json", lambda content: content.replace(b'"failures":{}', b'"failures":{"3":""}')),
+    ],
+)
+def test_a_damaged_cache_is_rebuilt(photos, empty_cache, suffix, damage):
+    wanted = np.array(load(photos)[0])
+    (path,) = empty_cache.rglob(f"*.{suffix}")
+    path.write_bytes(damage(path.read_bytes()))
+    x, rebuilt = load(photos)
+    assert rebuilt and np.array_equal(x, wanted)
+
+
+def test_of_concurrent_runs_one_builds(photos):
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(load, [photos] * 4))
+    assert sum(built for _, built in results) == 1 and all(
+        np.array_equal(x, results[0][0]) for x, _ in results
+    )
+
+
+def test_the_cache_is_as_deep_and_colourful_as_any_file(save, tmp_path):
+    save("p/a/1.png", np.full((4, 4), 1, np.uint8))
+    save("p/a/2.png", np.full((4, 4, 3), [1, 2, 255], np.uint8))
+    save("p/a/3.png", np.full((4, 4), 1001, np.uint16))
+    x, _ = load(tmp_path / "p")
+    assert x.dtype == np.uint16 and x[:, 0, 0].tolist() == [[257] * 3, [257, 514, 65535], [1001] * 3]
+
+
+def test_a_full_disk_is_reported_before_decoding(photos, empty_cache, monkeypatch):
+    usage = shutil.disk_usage(photos)._replace(free=100)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    with pytest.raises(RunError, match=r"need 3,840 bytes.*CNNCTL_CACHE"):
+        load(photos)
+    assert not list(empty_cache.rglob("*.p*"))
+
+
+def test_long_unused_entries_are_deleted(photos, empty_cache):
+    load(photos)
+    (manifest,) = empty_cache.rglob("*.json")
+    os.utime(manifest, (0, 0))
+    load_data(DataSpec(train=photos, size=4))
+    assert [path.stat().st_size for path in empty_cache.rglob("*.pixels")] == [20 * 4 * 4 * 3]
+
+
+def test_other_processes_decode_as_this_one_does(photos, monkeypatch):
+    paths, decoding = [*map(str, sorted(photos.glob("*/*"))), "absent.png"], Decoding(size=(5, 5), channels=3)
+    monkeypatch.setattr(workers, "CHUNK_SECONDS", 0)
+    monkeypatch.setattr(workers, "WORKERS_PAY_AFTER", 0)
+    chunks, whole = list(workers.decode_all(paths, decoding)), workers.decode_chunk(paths, 0, decoding)
+    assert np.array_equal(np.concatenate([chunk.pixels for chunk in chunks]), whole.pixels)
+    assert chunks[-1].failures == whole.failures == {20: "no such file"}
