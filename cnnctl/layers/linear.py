@@ -118,7 +118,7 @@ class Conv(Sliding):
 
 
 class ConvTranspose(Sliding):
-    """The adjoint of a convolution. Size n becomes (n - 1) * stride + kernel - 2 * padding + output_padding."""
+    """A convolution's adjoint: size n becomes (n - 1) * stride + kernel - 2 * padding + output_padding."""
 
     type: Literal["conv_transpose"] = "conv_transpose"
     padding: Margins = (0, 0)

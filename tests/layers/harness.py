@@ -1,0 +1,72 @@
+"""Runs a few layers, or any small graph, through the compiler."""
+
+import numpy as np
+
+from cnnctl.backends.devices import open_backend
+from cnnctl.compiler.fusion import fuse
+from cnnctl.compiler.gradients import gradients
+from cnnctl.compiler.plan import Program, plan
+from cnnctl.compiler.runtime import Runtime
+from cnnctl.graph.batch import Batch
+from cnnctl.graph.builder import Graph, Precision
+from cnnctl.graph.dtypes import DType
+from cnnctl.graph.maths import where
+from cnnctl.graph.tensor import Tensor
+from cnnctl.layers import Layer, build_network
+
+DEVICES = ["reference", "cpu"]  # layers, losses and optimizers are tested on each
+ROWS, CLASSES = 4, 3
+
+
+def state(shape=(), dtype=DType.float64):
+    return Tensor(shape, dtype, persistent=True)
+
+
+def compiled(graph, outputs, device):
+    """The runtime, and a function that runs the graph once."""
+    backend = open_backend(device, 1)
+    planned = plan(Program(fuse(graph.ops, outputs, into_convolutions=False), outputs=outputs), backend)
+    runtime = Runtime(backend, [planned])
+    return runtime, runtime.link(planned).run
+
+
+def parsed(layers):
+    return [Layer.parse(layer) for layer in layers]
+
+
+def built(layers, shape, classes=CLASSES, training=True):
+    graph, x = Graph(Precision(DType.float64)), state((ROWS, *shape))
+    batch = Batch(*(state((), DType.int32) for _ in range(4)))
+    return build_network(graph, batch, parsed(layers), x, classes, training), graph, batch, x
+
+
+class Probe:
+    """Layers with random parameters, under the loss sum(output * direction) over the valid rows."""
+
+    def __init__(self, layers, shape, device="reference", training=True):
+        self.network, graph, self.batch, self.x = built(layers, shape, training=training)
+        self.y, self.direction = self.network.output, state(self.network.output.shape)
+
+        def term(*at):
+            return where(self.batch.counts(at[0]), self.y.at(*at) * self.direction.at(*at), 0)
+
+        self.loss = graph.reduce("sum", self.y.shape, term, ())
+        learned = [p.tensor for p in self.network.parameters]
+        self.gradients = gradients(graph, self.loss, [self.x, *learned])
+        self.runtime, self._run = compiled(graph, [self.y, self.loss, *self.gradients.values()], device)
+        rng = np.random.default_rng(0)
+        self.values = {t: rng.standard_normal(t.shape) for t in (self.direction, *learned)}
+        self.values[self.x] = 3 * rng.standard_normal(self.x.shape)
+        self.values |= {s.tensor: rng.uniform(0.5, 2, s.tensor.shape) for s in self.network.statistics}
+
+    def run(self, valid=ROWS, changed=None, step=0):
+        """Returns the loss."""
+        values = self.values | {self.batch.valid: valid, self.batch.step: step} | (changed or {})
+        values[self.x] = values[self.x][np.minimum(np.arange(ROWS), max(valid - 1, 0))]
+        for tensor, value in values.items():
+            self.runtime.write(tensor, value)
+        self._run()
+        return float(self.read(self.loss))
+
+    def read(self, tensor):
+        return self.runtime.read(tensor).copy()

@@ -1,0 +1,72 @@
+import numpy as np
+import pytest
+import torch
+
+from cnnctl.graph.builder import Graph, Precision
+from cnnctl.graph.dtypes import DType
+from cnnctl.optim import Optimizer
+from tests.layers.harness import DEVICES, compiled, state
+from tests.peer import OPTIMIZERS
+
+SETTINGS = {
+    "sgd": [{"momentum": 0.9, "nesterov": True, "weight_decay": 0.1}, {"momentum": 0.8, "dampening": 0.3}],
+    "adam": [{"betas": [0, 0.9], "weight_decay": 0.1, "amsgrad": True}],
+    "adamw": [{"lr": 0.1, "weight_decay": 0.2}],
+    "adagrad": [{"lr_decay": 0.1, "initial_accumulator_value": 0.5, "weight_decay": 0.1}],
+    "adadelta": [{"rho": 0.5, "weight_decay": 0.1}],
+    "rmsprop": [{"momentum": 0.9, "centered": True, "weight_decay": 0.1}],
+    "rprop": [{"initial_step": 0.1, "max_step": 0.2, "min_step": 0.01}],
+    "manhattan": [{"lr": 0.1, "weight_decay": 0.1}],
+}
+OURS = [name for name, kind in Optimizer.registry.items() if kind.__module__.startswith("cnnctl.")]
+
+
+def trained(spec, start, gradients, device, dtype=DType.float64):
+    graph = Graph(Precision(dtype))
+    w, g, lr, step = (
+        state(start.shape, dtype),
+        state(start.shape, dtype),
+        state((), dtype),
+        state((), DType.int32),
+    )
+    history = {name: state(w.shape, dtype) for name in spec.history}
+    old = {name: tensor.over(w.shape) for name, tensor in history.items()}
+    new, remembered = spec.update(w.over(w.shape), g.over(w.shape), old, lr.at(), step.at(), 1.0)
+    graph.assign({w: new} | {history[name]: value for name, value in remembered.items()})
+    runtime, run = compiled(graph, [], device)
+    for tensor, value in ({w: start, lr: spec.lr} | {history[n]: v for n, v in spec.history.items()}).items():
+        runtime.write(tensor, value)
+    for number, gradient in enumerate(gradients):
+        runtime.write(g, gradient)
+        runtime.write(step, number)
+        run()
+    return runtime.read(w)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("case", [{"type": n, **keys} for n in OURS for keys in [{}, *SETTINGS[n]]], ids=str)
+def test_fifty_steps_agree_with_pytorch(case, device):
+    spec, rng = Optimizer.parse(case), np.random.default_rng(0)
+    start, gradients = rng.standard_normal(19), rng.standard_normal((50, 19)) + np.linspace(0, 2, 19)
+    gradients[::7, ::3] = 0
+    w = torch.tensor(start, requires_grad=True)
+    peer = OPTIMIZERS[spec.type]([w], **spec.model_dump(exclude={"type"}))
+    for gradient in gradients:
+        w.grad = torch.tensor(gradient)
+        peer.step()
+    np.testing.assert_allclose(trained(spec, start, gradients, device), w.detach(), rtol=1e-10, atol=1e-12)
+
+
+@pytest.mark.parametrize("name", [name for name in OURS if name != "manhattan"])
+def test_defaults_are_pytorchs(name):
+    theirs = (torch.optim.Rprop if name == "rprop" else OPTIMIZERS[name])([torch.zeros(1)]).defaults
+    ours = Optimizer.parse(name).model_dump(exclude={"type"})
+    if name == "rprop":
+        ours["step_sizes"], theirs["weight_decay"] = (ours.pop("min_step"), ours.pop("max_step")), 0
+    assert ours == {key: theirs[key] for key in ours}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_adams_first_step_keeps_float32s_digits(device):
+    spec = Optimizer.parse({"type": "adam", "lr": 1, "betas": [0.9, 0.99999]})
+    np.testing.assert_allclose(trained(spec, np.zeros(3), [np.ones(3)], device, DType.float32), -1, rtol=1e-6)
