@@ -16,7 +16,8 @@ from cnnctl.training.tasks import Scores, Task
 
 
 def epoch_order(rows: NDArray[np.int32], seed: int, epoch: int) -> NDArray[np.int32]:
-    return np.random.default_rng([seed, epoch]).permutation(rows)
+    """NumPy promises to keep only this generator's stream, and a run may resume after an upgrade."""
+    return np.random.RandomState([seed, epoch]).permutation(rows)
 
 
 def learning_rates(job: Job, steps_per_epoch: int, first: int, count: int) -> NDArray[Any]:

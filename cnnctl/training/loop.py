@@ -55,8 +55,10 @@ class Loop:
             self._watcher.stepped(self._status())
 
     def _take_steps(self, order: NDArray[np.int32]) -> None:
-        progress, size = self._progress, self._batching.size
-        count = min(steps_per_round(self._trainer, self._step_seconds), self._batching.steps - progress.batch)
+        progress, size, train = self._progress, self._batching.size, self._job.train
+        within = min(train.checkpoint_every, seconds_allowed(progress, train))
+        affordable = steps_per_round(self._trainer, self._step_seconds, within)
+        count = min(affordable, self._batching.steps - progress.batch)
         rates = self._rates(progress.batch, count)
         started = time.perf_counter()
         self._trainer.run(order[progress.batch * size : (progress.batch + count) * size], rates)

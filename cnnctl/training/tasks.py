@@ -93,8 +93,8 @@ class Classification(Task):
 
     def probabilities(self, values: NDArray[Any]) -> NDArray[np.float64]:
         logits = self._logits(values).astype(np.float64)
-        weights: NDArray[np.float64] = np.exp(logits - logits.max(axis=1, keepdims=True))
-        return weights / weights.sum(axis=1, keepdims=True)
+        weights = np.exp(logits - logits.max(axis=1, keepdims=True))
+        return np.asarray(weights / weights.sum(axis=1, keepdims=True))
 
     def _logits(self, values: NDArray[Any]) -> NDArray[Any]:
         return values.reshape(len(values), -1)[:, : len(self.classes)]

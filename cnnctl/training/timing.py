@@ -21,8 +21,8 @@ def time_steps(trainer: Trainer, count: int) -> float:
     return (time.perf_counter() - started) / count
 
 
-def steps_per_round(trainer: Trainer, step_seconds: float) -> int:
-    return max(1, min(trainer.feed.capacity, int(ROUND_SECONDS / max(step_seconds, 1e-9))))
+def steps_per_round(trainer: Trainer, step_seconds: float, within: float = ROUND_SECONDS) -> int:
+    return max(1, min(trainer.feed.capacity, int(min(within, ROUND_SECONDS) / max(step_seconds, 1e-9))))
 
 
 def step_seconds(trainer: Trainer, rounds: int = 7) -> float:

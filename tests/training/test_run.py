@@ -1,0 +1,170 @@
+import errno
+import json
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import cnnctl
+from cnnctl import InputError, RunError
+from cnnctl.job.train import TrainSpec
+from cnnctl.training.checkpoint import Progress, read_checkpoint
+from cnnctl.training.course import after_epoch, ending
+from cnnctl.training.folder import claim
+from cnnctl.training.tasks import Scores, task_for
+from tests.runs import CLASSES, STEPS, Notes, files, outcome, write_data
+
+
+def test_the_run_folder(job, monkeypatch):
+    run = cnnctl.train(job)
+    assert run.folder == Path("runs/tiny")
+    assert {"job.yaml", "metrics.jsonl", "last.safetensors", "best.safetensors", "split.csv"} <= {
+        *files(run.folder)
+    }
+    keys = {"epoch", "step", "lr", "train_loss", "val_loss", "val_accuracy", "seconds", "images_per_second"}
+    assert all(keys <= line.keys() for line in run.history)
+    assert [(line["epoch"], line["step"]) for line in run.history] == [(n, n * STEPS) for n in (1, 2, 3)]
+    assert run.history[-1]["val_accuracy"] > 0.8
+    assert (run.folder / "split.csv").read_text().count(",train") % 8 == 1  # a last batch of one
+    assert ",=1+1" not in (run.folder / "split.csv").read_text()
+
+    first = run.folder.resolve()
+    monkeypatch.chdir(first.parent)
+    assert outcome(cnnctl.train(first / "job.yaml").folder) == outcome(first)
+
+
+def test_fewer_samples_than_a_batch_train_as_one_full_batch(job):
+    large, full = (
+        cnnctl.train(job, [f"train.batch_size={size}", "device=reference"]) for size in (500, "full")
+    )
+    assert [line["step"] for line in full.history] == [1, 2, 3]
+    assert outcome(large.folder) == outcome(full.folder)
+
+
+def test_runs_started_together_get_a_folder_each(job):
+    def claimed(_):
+        with claim(None, "same", resume=False) as folder:
+            return folder.path.name
+
+    with ThreadPoolExecutor(8) as pool:
+        assert set(pool.map(claimed, range(8))) == {"same", *(f"same-{n}" for n in range(2, 9))}
+
+
+def test_a_folder_in_use_is_refused(job):
+    with claim(Path("busy"), "other", resume=False), pytest.raises(InputError, match="another process"):
+        cnnctl.train(job, out="busy", resume=True)
+
+
+def test_another_run_is_never_overwritten(job):
+    before = files(cnnctl.train(job, out="taken").folder)
+    with pytest.raises(InputError, match="holds a run"):
+        cnnctl.train(job, out="taken")
+    assert files(Path("taken")) == before
+
+
+def test_the_users_own_job_file_is_never_overwritten(job):
+    own = job.rename("job.yaml")
+    with pytest.raises(InputError, match=r"would overwrite job\.yaml"):
+        cnnctl.train(own, out=".", resume=True)
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
+@pytest.mark.parametrize("name", ["metrics.jsonl", "best.safetensors", "last.safetensors"])
+def test_a_failing_disk_leaves_the_last_checkpoint_intact(job, cli, monkeypatch, code, name):
+    settings = ["schedule=constant", "train.monitor=loss"]
+    last = cnnctl.train(job, [*settings, "train.epochs=1"], out="run").folder / "last.safetensors"
+    before, real_open = last.read_bytes(), Path.open
+
+    def failing_open(path, mode="r", *arguments, **keywords):
+        if name in path.name and mode in ("wb", "ab"):
+            with real_open(path, mode) as file:
+                file.write(b"half")
+            raise OSError(code, os.strerror(code))
+        return real_open(path, mode, *arguments, **keywords)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", failing_open)
+        status, _, error = cli("train", job, *settings, "--out", "run", "--resume")
+    assert status == 1 and name in error and os.strerror(code) in error
+    assert last.read_bytes() == before and not list(last.parent.glob("*.part"))
+    resumed = cnnctl.train(job, settings, out="run", resume=True)
+    assert outcome(resumed.folder) == outcome(cnnctl.train(job, settings).folder)
+
+
+def test_a_folder_that_cannot_be_made_is_a_failed_run(job, cli):
+    status, _, error = cli("train", job, "--out", job / "run")
+    assert status == 1 and "cannot write" in error
+
+
+def test_divergence_names_its_step_and_replaces_no_checkpoint(job, monkeypatch):
+    def rates(job, steps_per_epoch, first, count):
+        return np.where(np.arange(first, first + count) < STEPS + 2, 0.01, 3e38)
+
+    monkeypatch.setattr("cnnctl.training.loop.learning_rates", rates)
+    with pytest.raises(RunError, match=rf"NaN or infinite at step {STEPS + 4}, with learning rate 3e\+38"):
+        cnnctl.train(job, out="run")
+    assert read_checkpoint(Path("run/last.safetensors")).record.progress.step == STEPS
+    # Saving after every step meets the ruined weights before any loss does.
+    with pytest.raises(RunError, match="NaN or infinite"):
+        cnnctl.train(job, ["train.checkpoint_every=1e-9"], out="run", resume=True)
+    assert all(np.isfinite(a).all() for a in read_checkpoint(Path("run/last.safetensors")).tensors.values())
+
+
+def test_a_job_too_large_is_refused_with_a_setting_that_fits(job):
+    full = ["train.batch_size=full", "device=reference"]
+    needed = cnnctl.check(job, full).memory["2"]
+    limited = [*full, f"memory.limit={needed * 3 // 4}"]
+    with pytest.raises(InputError, match=f"needs {needed:,} bytes .* allows {needed * 3 // 4:,}") as refusal:
+        cnnctl.train(job, limited)
+    assert not Path("runs").exists()
+    assert cnnctl.train(job, [*limited, re.search(r"train\.micro_batch=\d+", str(refusal.value))[0]]).history
+
+
+def test_free_memory_bounds_training_but_only_warns_in_check(job, monkeypatch):
+    monkeypatch.setattr("cnnctl.backends.host.HostBackend.free_bytes", lambda _: 1000)
+    with pytest.raises(InputError, match=r"1,000 are free\. Even one sample"):
+        cnnctl.train(job)
+    cnnctl.check(job, watcher=(notes := Notes()))
+    assert "1,000 are free" in notes.text
+
+
+@pytest.mark.parametrize(
+    ("monitor", "values", "best", "epochs"),
+    [
+        ("auto", [0.5, 0.7, 0.7, 0.6, 0.9], 3, 4),  # a tie goes to the later epoch, but is no improvement
+        ("accuracy", [0.5, 0.4, 0.6, 0.7, 0.1], 4, 5),
+        ("loss", [0.9, 0.5, 0.6, 0.7, 0.1], 2, 4),
+    ],
+)
+def test_the_best_epoch_and_early_stopping(monitor, values, best, epochs):
+    train, progress = TrainSpec(epochs=5, patience=2, monitor=monitor), Progress()
+    while not ending(progress, train):
+        scores = Scores(1, {monitor.replace("auto", "mean_recall"): values[progress.epoch]}, {})
+        progress = after_epoch(progress, scores, train, task_for("ab"))
+    assert (progress.best_epoch, progress.epoch) == (best, epochs)
+
+
+def test_a_time_limit_ends_the_run_with_a_validated_model(job):
+    run = cnnctl.train(job, ["train.time_limit=1e-6"], out="run")
+    assert "time limit" in run.ending and [line["step"] for line in run.history] == [1]
+    assert cnnctl.load(run).evaluate().scores.metrics["loss"] == pytest.approx(run.history[0]["val_loss"])
+    assert len(cnnctl.train(job, ["train.time_limit=2h"], out="run", resume=True).history) == 3
+
+
+def test_without_validation_the_last_epoch_is_the_best(job):
+    run = cnnctl.train(job, ["data.val=none"])
+    assert run.best_epoch == 3 and run.history[-1]["val_loss"] is None
+    with pytest.raises(InputError, match="patience needs validation"):
+        cnnctl.train(job, ["data.val=none", "train.patience=2"])
+
+
+def test_test_data_is_scored_with_the_best_weights(job):
+    other = write_data(job.parent / "other.npz", seed=1)
+    mislabelled = write_data(job.parent / "wrong.npz", seed=2, classes=CLASSES[::-1])
+    run = cnnctl.train(job, [f"data.test={other}", f"data.val={mislabelled}", "train.monitor=loss"])
+    assert run.best_epoch == 1
+    assert run.test == json.loads((run.folder / "test.json").read_text())
+    assert run.test["loss"] == pytest.approx(cnnctl.load(run).evaluate(other).scores.metrics["loss"])
