@@ -123,13 +123,14 @@ def _interpolated(text: FileText, scope: Scope, repeated: bool) -> FileText:
             return match[0]
         if match[1] not in scope:
             raise InputError(f"{text.place}: {unknown('variable', match[1], scope)}")
-        if not isinstance(scope[match[1]], str | int) or len(str(scope[match[1]])) > MAX_TEXT:
+        if not isinstance(scope[match[1]], str | int):
             raise InputError(f"{text.place}: inside text, {match[0]} must be a name or a whole number")
         return str(scope[match[1]])
 
-    if len(text) > MAX_TEXT:
+    result = VARIABLE.sub(spelled, text) if len(text) <= MAX_TEXT else text
+    if len(result) > MAX_TEXT:
         raise InputError(f"{text.place}: this text is over the limit of {MAX_TEXT} characters")
-    return located(VARIABLE.sub(spelled, text), text.folder, text.place) if "$" in text else text
+    return located(result, text.folder, text.place)
 
 
 def _branches(kind: Any, item: Table) -> list[str]:

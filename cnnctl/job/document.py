@@ -27,6 +27,7 @@ WORDS = {"~": None, "": None} | {
     for spelling in (word, word.title(), word.upper())
 }
 CONTROL = re.compile(r"[\x00-\x1f\x85\u2028\u2029]")  # what the escapes in "C:\new\train" become
+TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"
 BACKSLASHES = "inside double quotes a backslash starts an escape; use single quotes or forward slashes"
 
 
@@ -94,7 +95,7 @@ def read_text(text: str, source: str, folder: Path, numbered: bool = True) -> An
 
 class _Value(NamedTuple):
     value: Any
-    count: int = 1
+    size: int = 1
     depth: int = 0
 
 
@@ -110,8 +111,11 @@ class _Reader:
     def place(self, line: int) -> str:
         return f"{self.source}, line {line + 1}" if self.numbered else self.source
 
+    def at(self, event: Any) -> str:
+        return self.place(event.start_mark.line)
+
     def refusal(self, event: Any, problem: str) -> InputError:
-        return InputError(f"{self.place(event.start_mark.line)}: {problem}")
+        return InputError(f"{self.at(event)}: {problem}")
 
     def explained(self, error: yaml.MarkedYAMLError) -> InputError:
         line = error.problem_mark.line if error.problem_mark else 0
@@ -121,6 +125,8 @@ class _Reader:
             problem = "YAML does not allow tabs in indentation; replace them with spaces"
         elif "\\" in written and "quoted" in problem:
             problem = BACKSLASHES
+        elif "nesting depth" in problem:  # the scanner looks ahead, and may meet its own limit first
+            problem = TOO_DEEP
         elif "alias" in problem:
             problem = "text that starts with * needs quotes"
         else:
@@ -157,11 +163,11 @@ class _Reader:
         return result
 
     def charged(self, event: Any, value: _Value, level: int) -> _Value:
-        self.count += value.count
+        self.count += value.size
         if self.count > MAX_VALUES:
             raise self.refusal(event, f"with aliases written out, over the limit of {MAX_VALUES:,} values")
         if level + value.depth > MAX_DEPTH:
-            raise self.refusal(event, f"nested deeper than the limit of {MAX_DEPTH} levels")
+            raise self.refusal(event, TOO_DEEP)
         return value
 
     def scalar(self, event: Any) -> Any:
@@ -175,18 +181,18 @@ class _Reader:
                 return int(text)
             if FRACTION.match(text):
                 return float(text)
-        return located(text, self.folder, self.place(event.start_mark.line))
+        return located(text, self.folder, self.at(event))
 
     def items(self, start: Any, level: int) -> tuple[Any, int]:
         items, depth = Items(), 0
         while not isinstance(event := next(self.events), yaml.SequenceEndEvent):
             item = self.value(event, level)
-            items.put(item.value, self.place(event.start_mark.line))
+            items.put(item.value, self.at(event))
             depth = max(depth, item.depth)
         return items, depth + 1
 
     def table(self, start: Any, level: int) -> tuple[Any, int]:
-        table, depth = Table(self.place(start.start_mark.line)), 0
+        table, depth = Table(self.at(start)), 0
         while not isinstance(key := next(self.events), yaml.MappingEndEvent):
             if not isinstance(key, yaml.ScalarEvent):
                 raise self.refusal(key, "a key must be a name")
@@ -194,7 +200,7 @@ class _Reader:
                 first = table.places[key.value].removeprefix(f"{self.source}, ")
                 raise self.refusal(key, f"the key {key.value!r} was already given at {first}; keep one")
             item = self.value(next(self.events), level)
-            table.put(key.value, item.value, self.place(key.start_mark.line))
+            table.put(key.value, item.value, self.at(key))
             depth = max(depth, item.depth)
         return _with_merges(table), depth + 1
 

@@ -50,7 +50,7 @@ class _Dumper(yaml.SafeDumper):
     """Also quotes the text that only YAML 1.2 takes for a number."""
 
 
-_Dumper.add_implicit_resolver("tag:yaml.org,2002:float", FRACTION, list("-+.0123456789"))  # type: ignore[no-untyped-call]
+_Dumper.add_implicit_resolver("tag:yaml.org,2002:float", FRACTION, list("-+.0123456789"))
 
 
 def dump_job(job: Job) -> str:

@@ -12,12 +12,11 @@ from pydantic import ByteSize, Field, ValidationInfo, field_validator, model_val
 from cnnctl.data.spec import DataSpec
 from cnnctl.job.train import TrainSpec
 from cnnctl.job.zoo import zoo_entry, zoo_names
-from cnnctl.layers import CrossEntropy, Layer, Learned, Loss, flatten, resolve
+from cnnctl.layers import Layer, Learned, Loss, flatten, resolve
 from cnnctl.layers.activations import Softmax
 from cnnctl.layers.base import Multiplier
 from cnnctl.layers.wiring import transformed
-from cnnctl.optim import Constant, Optimizer, Schedule
-from cnnctl.optim.optimizers import AdamW
+from cnnctl.optim import Optimizer, Schedule
 from cnnctl.spec import Spec, absolute, mistake, unknown
 
 Patterns = Annotated[dict[Annotated[str, Field(max_length=200)], Multiplier], Field(max_length=100)]
@@ -126,13 +125,13 @@ class Job(Spec):
     device: str = Field("auto", description="auto, cpu, cuda[:N] or opencl[:N].")
     precision: Literal["auto", "float32", "bfloat16", "float16", "float64"] = "auto"
     threads: Literal["auto"] | Annotated[int, Field(gt=0, le=4096)] = "auto"
-    memory: MemorySpec = MemorySpec()
+    memory: MemorySpec = MemorySpec.model_validate({})
     data: DataSpec
     model: ModelSpec
-    loss: Loss = CrossEntropy()
-    optimizer: Optimizer = AdamW()
-    schedule: Schedule = Constant()
-    train: TrainSpec = TrainSpec()
+    loss: Loss = Loss.parse("cross_entropy")
+    optimizer: Optimizer = Optimizer.parse("adamw")
+    schedule: Schedule = Schedule.parse("constant")
+    train: TrainSpec = TrainSpec.model_validate({})
 
     @field_validator("name")
     @classmethod

@@ -97,7 +97,7 @@ class Adam(Optimizer):
 class AdamW(Adam):
     """Adam with decoupled decay: first w -= lr * weight_decay * w."""
 
-    type: Literal["adamw"] = "adamw"
+    type: Literal["adamw"] = "adamw"  # type: ignore[assignment]
     weight_decay: NonNegative = 0.01
 
     def decayed(self, w: Expr, g: Expr, lr: Expr, decay: Expr) -> tuple[Expr, Expr]:

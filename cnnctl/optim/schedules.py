@@ -139,4 +139,4 @@ class OneCycle(Schedule):
 
 
 def _cosine(start: float, end: float, progress: Floats) -> Floats:
-    return end + (start - end) * 0.5 * (1 + np.cos(np.pi * progress))
+    return np.asarray(end + (start - end) * 0.5 * (1 + np.cos(np.pi * progress)))
