@@ -17,6 +17,7 @@ import numpy as np
 
 from cnnctl.graph.dtypes import DType, is_float
 from cnnctl.graph.expr import Expr, split_constant, walk
+from cnnctl.kernels.cpu.target import CACHE_LINE
 from cnnctl.kernels.language import (
     Array,
     If,
@@ -32,10 +33,8 @@ from cnnctl.kernels.language import (
 )
 from cnnctl.kernels.polynomials import POLYNOMIALS
 
-CACHE_LINE = 64
-ATTRIBUTES = (
-    'attributes #0 = { noinline nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" }'
-)
+# Loops stay loops, rather than calls to memcpy, and 512-bit vectors are not split.
+ATTRIBUTES = 'attributes #0 = { noinline nounwind "no-builtins" "min-legal-vector-width"="512" }'
 
 # fmt: off
 TYPES = {

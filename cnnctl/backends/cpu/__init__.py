@@ -26,16 +26,13 @@ class CpuBackend(HostBackend):
     def __init__(self, threads: int | None = None, target: Target | None = None) -> None:
         """Kernels take their shape from `target`, and are compiled for the host whatever it is."""
         self.threads, self.target = threads or usable_cores(), target or host_target()
-        plural = "s" * (self.threads > 1)
-        self.description = (
-            f"{self.target.cpu}, {8 * self.target.vector_bytes}-bit vectors, {self.threads} thread{plural}"
-        )
+        self.description = f"{self.target.cpu}, {8 * self.target.vector_bytes}-bit vectors"
         self._library = library(host_target())
         self._team = Team(self._library, self.threads, self.allocate)
 
     @property
     def identity(self) -> str:
-        return f"{super().identity} {generator_version()}"
+        return f"{super().identity} {self.threads} {generator_version()}"
 
     def algorithms(self, conv: Conv) -> list[Algorithm]:
         return Rules(conv, self.target).algorithms()

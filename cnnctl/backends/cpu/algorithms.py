@@ -15,7 +15,7 @@ from cnnctl.kernels.cpu.product import tile_widths
 from cnnctl.kernels.cpu.slides import slides
 from cnnctl.kernels.cpu.target import Target
 from cnnctl.kernels.cpu.template import ConvTemplate, Knobs
-from cnnctl.kernels.cpu.toom_cook import largest_tile, scheme
+from cnnctl.kernels.cpu.toom_cook import largest_tile, products
 from cnnctl.kernels.cpu.winograd import Winograd, WinogradFilter
 
 WINOGRAD_TILES = {f"winograd_{m}x{m}": m for m in range(2, 7)}
@@ -97,18 +97,15 @@ class Rules:
         )
         return rows, columns
 
-    def planes(self, tile: tuple[int, int]) -> int:
-        return math.prod(len(scheme(slide, cells).sources) for slide, cells in zip(self.slides, tile))
-
     def cycles(self, name: str) -> float:
         """A rough estimate, at two multiply-adds of vectors per cycle."""
         g, tile = self.conv.geometry, self.tile(name)
         sources, results = ceil_div(self.sources, self.lanes), ceil_div(self.results // g.groups, self.lanes)
         if name not in WINOGRAD_TILES:
-            products = self.cells(tile) * math.prod(g.kernel) * self.sources * results / 2
-            return products * {"depthwise": 0, "im2col": 1.3}.get(name, 1.05)
+            terms = self.cells(tile) * math.prod(g.kernel) * self.sources * results / 2
+            return terms * {"depthwise": 0, "im2col": 1.3}.get(name, 1.05)
         per_cell = self.sources * results / 2 + 3 * (sources + results) + results
-        return self.planes(tile) * (self.cells(tile) * per_cell + 5 * self.sources * results)
+        return products(self.slides, tile) * (self.cells(tile) * per_cell + 5 * self.sources * results)
 
     def knobs(self, name: str) -> Knobs:
         g, vectors = self.conv.geometry, 1 if name == "depthwise" else self.widths[0]
@@ -128,12 +125,15 @@ class Rules:
         return Knobs(cells, vectors, self.sources if name == "im2col" else depth, int(repack))
 
     def _winograd_knobs(self, tile: tuple[int, int], vectors: int) -> Knobs:
-        count, weights = self.cells(tile), self.planes(tile) * self.sources * self.results * self.itemsize
+        count, weights = (
+            self.cells(tile),
+            products(self.slides, tile) * self.sources * self.results * self.itemsize,
+        )
         if self.conv.kind == "backward_filter":
             return Knobs(64, vectors, 32, 0, *tile)
         if weights > 4 << 20 and count <= 256:
             return Knobs(min(count, 128), vectors, even_size(self.sources, 128, self.lanes), 1, *tile)
-        fitting = CACHE_BYTES // (self.planes(tile) * (self.sources + self.results) * self.itemsize)
+        fitting = CACHE_BYTES // (products(self.slides, tile) * (self.sources + self.results) * self.itemsize)
         return Knobs(max(fitting, 32), vectors, even_size(self.sources, 512, self.lanes), 0, *tile)
 
 

@@ -38,14 +38,14 @@ class Boxes:
             key=lambda n: (n % 2 and n < self.count, ceil_div(self.count, n) * n // (self.count / 16)),
         )
 
-    def of_share(self, k: Kernel, share: Expr, shares: int) -> Iterator[tuple[Expr, list[Expr]]]:
-        """Loops over one run. Gives each box's place in the run, and its first cell."""
-        first = share * self.count // shares
-        length = (
-            self.count // shares if self.count % shares == 0 else (share + 1) * self.count // shares - first
-        )
-        with k.loop(length) as i:
-            yield i, [cell * size for cell, size in zip(unravel(first + i, self.grid), self.extent)]
+    def of_share(self, k: Kernel, share: Expr, shares: int) -> Iterator[tuple[Expr, Expr]]:
+        """Loops over one run. Gives each box's place in the run, and its number."""
+        first, stop = share * self.count // shares, (share + 1) * self.count // shares
+        with k.loop(self.count // shares if self.count % shares == 0 else stop - first) as i:
+            yield i, first + i
+
+    def corner(self, number: Expr) -> list[Expr]:
+        return [cell * size for cell, size in zip(unravel(number, self.grid), self.extent)]
 
 
 @functools.cache
@@ -58,7 +58,8 @@ def cut(cells: Shape, limit: int, slides: tuple[Slide, Slide], tile: Pair, stagi
     def cost(extent: Shape) -> float:
         images, *sides = extent
         staged = images * math.prod(slide.span(n * m) for slide, n, m in zip(slides, sides, tile))
-        loop_overheads = 0.02 * images * sides[0] + 0.03 * limit
+        runs = 1 if sides == list(cells[1:]) else images if sides[1] == cells[2] else images * sides[0]
+        loop_overheads = 4 * staging * runs + 0.03 * limit
         return math.prod(map(ceil_div, cells, extent)) * (
             math.prod(extent) + staging * staged + loop_overheads
         )

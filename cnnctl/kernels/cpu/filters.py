@@ -4,28 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import Protocol
 
 from cnnctl.graph.expr import Expr
 from cnnctl.graph.tensor import Tensor, flat_offset, unravel
 from cnnctl.kernels.cpu.loops import ceil_div, pieces
+from cnnctl.kernels.cpu.map_pass import MapPass
 from cnnctl.kernels.cpu.recipe import Recipe
 from cnnctl.kernels.cpu.slabs import spaced
-from cnnctl.kernels.cpu.template import MapPass
+from cnnctl.kernels.cpu.template import Work
+from cnnctl.kernels.cpu.transforms import TileTransform
 from cnnctl.kernels.cpu.vectors import resized, transposed
 from cnnctl.kernels.formulas import Arguments
 from cnnctl.kernels.language import Kernel, Pointer
-
-
-class Transform(Protocol):
-    """Turns the planes of a filter's taps into other planes."""
-
-    @property
-    def outputs(self) -> tuple[int, int]: ...
-
-    def between_planes(
-        self, k: Kernel, source: Pointer, target: Pointer, stride: int, lanes: int
-    ) -> None: ...
 
 
 class Filters:
@@ -34,7 +24,7 @@ class Filters:
     A plane is a tap, unless a transform makes other planes of them.
     """
 
-    def __init__(self, owner: MapPass, transform: Transform | None = None) -> None:
+    def __init__(self, owner: MapPass, transform: TileTransform | None = None) -> None:
         self.owner, self.transform, self.panel = owner, transform, owner.panel
         self.sources, self.results = owner.sources // owner.groups, owner.results // owner.groups
         self.depth = min(owner.knobs.depth, self.sources)
@@ -42,15 +32,15 @@ class Filters:
         self.plane = (
             self.depth * self.panel if transform is None else spaced(self.depth * self.panel, owner.dtype)
         )
-        self.size = self.plane * (self.taps if transform is None else math.prod(transform.outputs))
+        self.size = self.plane * owner.planes
         self.grid = (owner.groups, ceil_div(self.results, self.panel), ceil_div(self.sources, self.depth))
         self.packed = Tensor((*self.grid, self.size), owner.dtype, owner.conv.layer)
 
     def recipes(self) -> list[Recipe]:
-        owner = self.owner
-        key = f"filters {owner.conv.kind} {owner.weight.shape} {owner.dtype} {self.grid} {self.panel} {self.depth}"
-        recipe = Recipe(f"{key} {self.transform}", self._trace, [owner.weight, self.packed], [self.packed])
-        return [] if owner.knobs.repack else [recipe]
+        kind, weight = self.owner.conv.kind, self.owner.weight
+        key = f"filters {kind} {weight.shape} {weight.dtype} {self.grid} {self.panel} {self.depth}"
+        recipe = Recipe(f"{key} {self.transform}", self._trace, [weight, self.packed], [self.packed])
+        return [] if self.owner.knobs.repack else [recipe]
 
     def _trace(self) -> Kernel:
         parallel = self.packed.size >= 1 << 14
@@ -67,10 +57,10 @@ class Filters:
         return k
 
     def blocks(
-        self, args: Arguments, group: Expr, result: Expr, width: int
+        self, work: Work, group: Expr, offset: Expr, width: int
     ) -> Iterator[tuple[Expr, int, Pointer]]:
-        """Loops down the panel that starts at channel `result`. Gives each block's first source and depth."""
-        k = args.kernel
+        """Loops down one of a chunk's panels. Gives each block's first source channel, depth and start."""
+        k, args, result = work.k, work.args, work.result.channels.start + offset
         for source, depth in pieces(k, self.sources, self.depth):
             if self.owner.knobs.repack:
                 block = k.array("shared", self.owner.dtype, self.size)

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 
-from cnnctl.graph.expr import Expr, as_index
-from cnnctl.graph.tensor import flat_offset
-from cnnctl.kernels.cpu.direct import Direct, DirectFilter, Lattice, tiles
+from cnnctl.graph.expr import as_index
+from cnnctl.graph.tensor import Shape, flat_offset
+from cnnctl.kernels.cpu.direct import Direct, DirectFilter
+from cnnctl.kernels.cpu.lattice import Lattice, spaced_rows
 from cnnctl.kernels.cpu.loops import nest
 from cnnctl.kernels.cpu.slabs import Channels, Slab
-from cnnctl.kernels.cpu.template import ConvTemplate
-from cnnctl.kernels.formulas import Arguments
-from cnnctl.kernels.language import Pointer
+from cnnctl.kernels.cpu.template import ConvTemplate, Work
 
 
 def _unfolded(owner: ConvTemplate, source: Slab) -> Slab:
@@ -31,18 +30,17 @@ def _unfolded(owner: ConvTemplate, source: Slab) -> Slab:
 class Im2col(Direct):
     """The filters come in one block, so that all taps make a single run."""
 
-    def core(self, args: Arguments, source: Slab, result: Slab) -> None:
-        k, matrix, pixels = args.kernel, _unfolded(self, source), (self.boxes.cells,)
-        for group, offset, width in self.panels(k, result.channels):
-            for _, _, block in self.filters.blocks(args, group, result.channels.start + offset, width):
-                a = Lattice(matrix.start, pixels, (matrix.stride,))
-                for tile, find in tiles(self, k, a, width):
-                    tile.multiply(find(a), 1, block, self.panel, matrix.channels.length)
-                    tile.store(find(Lattice(result.start + offset, pixels, (result.stride,))))
+    def core(self, work: Work) -> None:
+        matrix, result, cells = _unfolded(self, work.source), work.result, self.boxes.cells
+        a = spaced_rows(matrix.start, cells, matrix.stride)
+        for group, offset, width in self.panels(work):
+            for _, _, block in self.filters.blocks(work, group, offset, width):
+                b = spaced_rows(block, matrix.channels.length, self.panel)
+                work.product.run(a, b, spaced_rows(result.start + offset, cells, result.stride), width)
 
 
 class Im2colFilter(DirectFilter):
-    def core(self, source: Slab, result: Slab, gradient: Pointer, adding: Expr) -> None:
+    def windows(self, source: Slab) -> tuple[Lattice, Shape]:
         matrix, channels = _unfolded(self, source), source.channels.length
-        pixels = Lattice(matrix.start, (self.boxes.cells,), (matrix.stride,))
-        self.multiply(pixels, (self.slides[1].kernel * channels, channels, 1), result, gradient, adding)
+        strides = (self.slides[1].kernel * channels, channels, 1)
+        return spaced_rows(matrix.start, self.boxes.cells, matrix.stride), strides

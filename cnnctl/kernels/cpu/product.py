@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from cnnctl.graph.dtypes import DType
 from cnnctl.graph.expr import NEVER, Expr, const
-from cnnctl.kernels.cpu.loops import ceil_div, pieces
-from cnnctl.kernels.cpu.target import Target
+from cnnctl.kernels.cpu.lattice import Lattice
+from cnnctl.kernels.cpu.lookahead import Lookahead
+from cnnctl.kernels.cpu.loops import ceil_div, even_pieces, even_size, pieces
+from cnnctl.kernels.cpu.target import CACHE_LINE, Target
 from cnnctl.kernels.cpu.vectors import write_sums
 from cnnctl.kernels.language import Kernel, Pointer
 
@@ -28,20 +31,61 @@ def tile_widths(target: Target, columns: int, dtype: DType) -> list[int]:
     return sorted({min(v, total): None for v in usual}, key=lambda v: (total % v == 1, total % v != 0))
 
 
-class Tile:
-    """A few rows and `width` columns of A @ B, held in registers.
+@dataclass(frozen=True)
+class Product:
+    """C = A @ B, one panel of columns at a time.
 
     Rows of B are read in whole vectors, so they must be padded; what the padding holds does not matter.
     """
 
-    def __init__(self, k: Kernel, rows: int, width: int, lanes: int, dtype: DType) -> None:
-        self.k, self.width, self.lanes = k, width, lanes
-        self.columns = range(0, width, lanes)
-        self.sums = [[k.variable(const(0, dtype), lanes) for _ in self.columns] for _ in range(rows)]
+    k: Kernel
+    target: Target
+    dtype: DType
+    vectors: int
+    ahead: Lookahead
+
+    def tiles(self, a: Lattice, width: int) -> Iterator[Tile]:
+        """Loops down the rows of A."""
+        rows = tile_rows(self.target, self.vectors)
+        if len(a.shape) > 1:
+            rows = even_size(a.shape[-1], rows)
+            if a.shape[-1] % rows or rows * self.vectors < 10:
+                rows = tile_rows(self.target, self.vectors, scattered=True)
+        for first, count in even_pieces(self.k, a.size, rows):
+            yield Tile(self, first, count, width, regular=a.size % rows == 0)
+
+    def run(
+        self, a: Lattice, b: Lattice, c: Lattice, width: int, a_step: int = 1, adding: Expr = NEVER
+    ) -> None:
+        """Each lattice gives its matrix's rows. `a_step` leads along one of A's."""
+        for tile in self.tiles(a, width):
+            tile.multiply(tile.rows(a), a_step, b.start, b.strides[0], b.size)
+            tile.store(c, adding)
+
+
+class Tile:
+    """`count` rows of C, held in registers. If `regular`, all tiles have that many."""
+
+    def __init__(self, product: Product, first: Expr, count: int, width: int, regular: bool) -> None:
+        self.k, self.ahead, self.lanes = product.k, product.ahead, product.target.lanes(product.dtype)
+        self.first, self.width, self.regular = first, width, regular
+        self.columns = range(0, width, self.lanes)
+        zero = const(0, product.dtype)
+        self.sums = [[self.k.variable(zero, self.lanes) for _ in self.columns] for _ in range(count)]
+
+    def rows(self, matrix: Lattice) -> list[Pointer]:
+        count = len(self.sums)
+        if len(matrix.shape) == 1 or (self.regular and matrix.shape[-1] % count == 0):
+            return [matrix.at(self.first) + i * matrix.strides[-1] for i in range(count)]
+        return [matrix.at(self.first + i) for i in range(count)]
 
     def multiply(self, a: Sequence[Pointer], a_step: int, b: Pointer, b_step: int, depth: int) -> None:
         """Add `depth` terms. `a` gives each row's first element."""
+        streams = self.ahead.advance(depth)
         for start, count in pieces(self.k, depth, depth if depth <= 4 else 2):
+            for stream, rate in streams:
+                for line in range(0, rate * count, CACHE_LINE // stream.array.dtype.itemsize):
+                    self.k.prefetch(stream + start * rate + line)
             for d in range(count):
                 self._add([row + (start + d) * a_step for row in a], b + (start + d) * b_step)
 
@@ -53,11 +97,11 @@ class Tile:
             for total, part in zip(sums, row_of_b):
                 k.set(total, factor * part + k.get(total))
 
-    def store(self, c: Sequence[Pointer], adding: Expr = NEVER) -> None:
+    def store(self, c: Lattice, adding: Expr) -> None:
         """Write each row, on top of what is there where `adding` holds."""
         cells = [
             (row + column, total, min(self.lanes, self.width - column))
-            for row, sums in zip(c, self.sums)
+            for row, sums in zip(self.rows(c), self.sums)
             for column, total in zip(self.columns, sums)
         ]
         write_sums(self.k, cells, adding)

@@ -9,16 +9,19 @@ from dataclasses import dataclass
 from cnnctl.graph.dtypes import DType
 from cnnctl.graph.expr import Expr, Value
 from cnnctl.graph.ops import Map, Pair, Store
-from cnnctl.graph.tensor import Shape, flat_offset
+from cnnctl.graph.tensor import Shape, Tensor, flat_offset
+from cnnctl.kernels.cpu.lattice import Lattice
+from cnnctl.kernels.cpu.lookahead import Lookahead
 from cnnctl.kernels.cpu.loops import clipped, nest, pieces
 from cnnctl.kernels.cpu.maps import accumulate_at, segments, write_stores
+from cnnctl.kernels.cpu.target import CACHE_LINE
 from cnnctl.kernels.formulas import Arguments
 from cnnctl.kernels.language import Kernel, Pointer
 
 
 def spaced(count: int, dtype: DType) -> int:
     """A stride of at least `count` elements whose multiples do not crowd into a few cache sets."""
-    return count + 64 // dtype.itemsize if count * dtype.itemsize % 256 == 0 else count
+    return count + CACHE_LINE // dtype.itemsize if count * dtype.itemsize % 256 == 0 else count
 
 
 @dataclass(frozen=True)
@@ -51,8 +54,20 @@ class Slab:
     def at(self, image: Value, row: Value, column: Value) -> Pointer:
         return self.start + flat_offset(self.extent, (image, row, column)) * self.stride
 
+    def pixels(self, start: Pointer, cells: Shape, steps: Pair) -> Lattice:
+        """One pixel for each cell."""
+        _, height, width = self.extent
+        strides = (height * width, steps[0] * width, steps[1])
+        return Lattice(start, cells, [stride * self.stride for stride in strides])
+
+    def announce(
+        self, ahead: Lookahead, tensors: Sequence[Tensor], origin: Sequence[Expr], pitch: Pair = (1, 1)
+    ) -> None:
+        """Ask for the part of some tensors that this slab will stand for."""
+        ahead.want(tensors, [*origin, self.channels.start], (*self.extent, self.channels.length), pitch)
+
     def stage(
-        self, args: Arguments, formula: Expr, shape: Shape, origin: Sequence[Expr], pitch: Pair
+        self, args: Arguments, formula: Expr, shape: Shape, origin: Sequence[Expr], pitch: Pair = (1, 1)
     ) -> None:
         """Fill with a formula over `shape`, and with zeros outside it."""
         k, channels = self.k, self.channels

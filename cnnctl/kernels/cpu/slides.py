@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 
 from cnnctl.graph.expr import Expr, as_index
@@ -54,6 +55,7 @@ class Slide:
         shifted = phase + (self.padding + (1 - self.first) * self.stride) - tap * self.dilation
         return (shifted % self.stride).equals(0), shifted // self.stride - 1
 
+    @functools.cache  # noqa: B019 - there are few distinct slides
     def taps(self) -> list[tuple[int, int, int]]:
         """Every phase, tap and window pixel that meet."""
         pairs = [(phase, tap) for phase in range(self.phases) for tap in range(self.kernel)]

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from cnnctl.graph.dtypes import DType
 
+CACHE_LINE = 64
+
 
 @dataclass(frozen=True)
 class Target:

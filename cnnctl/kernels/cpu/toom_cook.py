@@ -7,7 +7,9 @@ come from evaluating polynomials at a few points and at infinity.
 from __future__ import annotations
 
 import functools
+import math
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -37,8 +39,13 @@ class Scheme:
     results: Matrix  # results by products
 
 
+@functools.cache
 def largest_tile(slide: Slide) -> int:
     return max(POINTS) + 1 - max(len(strand) for strand in _strands(slide).values())
+
+
+def products(slides: Sequence[Slide], tile: Sequence[int]) -> int:
+    return math.prod(len(scheme(slide, cells).sources) for slide, cells in zip(slides, tile))
 
 
 @functools.cache

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from cnnctl.graph.expr import NEVER, Expr, const
-from cnnctl.kernels.cpu.vectors import write_sums
 from cnnctl.kernels.cpu.toom_cook import Matrix
+from cnnctl.kernels.cpu.vectors import write_sums
 from cnnctl.kernels.language import Kernel, Pointer
 
 Place = Callable[[Expr | int, Expr | int], Pointer]
@@ -25,10 +25,6 @@ class TileTransform:
 
     def __str__(self) -> str:
         return f"{self.rows.tolist()} {self.columns.tolist()}"
-
-    @property
-    def outputs(self) -> tuple[int, int]:
-        return len(self.rows), len(self.columns)
 
     def apply(self, k: Kernel, source: Place, target: Place, lanes: int, adding: Expr = NEVER) -> None:
         """One axis at a time, through a small buffer: a whole tile would not fit in registers anyway."""

@@ -6,131 +6,133 @@ import math
 from collections.abc import Callable, Iterator
 from functools import cached_property
 
-from cnnctl.graph.expr import Expr
+from cnnctl.graph.expr import Expr, Value
+from cnnctl.graph.ops import Pair
 from cnnctl.graph.tensor import flat_offset
+from cnnctl.kernels.cpu.filter_pass import FilterPass
 from cnnctl.kernels.cpu.filters import Filters
-from cnnctl.kernels.cpu.loops import even_pieces, nest, pieces, round_up
-from cnnctl.kernels.cpu.product import Tile, tile_rows
+from cnnctl.kernels.cpu.lattice import spaced_rows
+from cnnctl.kernels.cpu.loops import nest, pieces, round_up
+from cnnctl.kernels.cpu.map_pass import MapPass
 from cnnctl.kernels.cpu.recipe import Recipe
 from cnnctl.kernels.cpu.slabs import Slab, spaced
-from cnnctl.kernels.cpu.template import ConvTemplate, FilterPass, MapPass
-from cnnctl.kernels.cpu.toom_cook import Matrix, Scheme, scheme
+from cnnctl.kernels.cpu.target import CACHE_LINE
+from cnnctl.kernels.cpu.template import ConvTemplate, Work
+from cnnctl.kernels.cpu.toom_cook import Matrix, Scheme, products, scheme
 from cnnctl.kernels.cpu.transforms import Place, TileTransform
-from cnnctl.kernels.formulas import Arguments
 from cnnctl.kernels.language import Kernel, Pointer
-
-
-def _transform(owner: ConvTemplate, pick: Callable[[Scheme], Matrix]) -> TileTransform:
-    rows, columns = (pick(scheme(slide, cells)) for slide, cells in zip(owner.slides, owner.tile))
-    return TileTransform(rows, columns)
 
 
 class _Planes:
     """One matrix in scratch memory for each product of a tile."""
 
     def __init__(self, owner: ConvTemplate, k: Kernel, rows: int, width: int) -> None:
-        self.count = math.prod(_transform(owner, lambda s: s.sources).outputs)
         self.row = spaced(round_up(width, owner.lanes), owner.dtype)
-        line = 64 // owner.dtype.itemsize
+        line = CACHE_LINE // owner.dtype.itemsize
         self.stride = (round_up(rows * self.row, line) // line | 1) * line  # odd, to spread over cache sets
-        self.start = k.array("shared", owner.dtype, self.count * self.stride)
+        self.start = k.array("shared", owner.dtype, owner.planes * self.stride)
 
-    def at(self, plane: Expr | int, row: Expr | int) -> Pointer:
+    def at(self, plane: Value, row: Value) -> Pointer:
         return self.start + plane * self.stride + row * self.row
 
 
-def _tiles(
-    owner: ConvTemplate, slab: Slab, steps: tuple[int, int]
-) -> Iterator[tuple[Expr, Callable[[Expr], Place]]]:
-    """Loops over a box's tiles. Gives each one's number, and its pixels from a given channel on."""
-    with slab.k.routine(), nest(slab.k, owner.boxes.extent) as (n, y, x):
-        corner = slab.at(n, y * steps[0], x * steps[1])
-        yield (
-            flat_offset(owner.boxes.extent, (n, y, x)),
-            lambda c: lambda i, j: corner + c + slab.at(0, i, j).offset,
-        )
+def _pixels(slab: Slab, corner: Pointer) -> Place:
+    return lambda i, j: corner + slab.at(0, i, j).offset
 
 
-def _transform_sources(
-    owner: ConvTemplate, source: Slab, first: Expr | int, count: int, planes: _Planes
-) -> None:
-    """Whole vectors are transformed, whatever follows the last channel."""
-    k, transform = source.k, _transform(owner, lambda s: s.sources)
-    rows, columns = (slide.step * cells for slide, cells in zip(owner.slides, owner.tile))
-    for tile, pixels in _tiles(owner, source, (rows, columns)):
-        with k.loop(count, owner.lanes) as c:
-            transform.apply(
-                k, pixels(c + first), transform.to_planes(planes.at(0, tile) + c, planes.stride), owner.lanes
-            )
+class _Tiled(ConvTemplate):
+    """A cell is a tile."""
+
+    @property
+    def planes(self) -> int:
+        return products(self.slides, self.tile)
+
+    def transform(self, pick: Callable[[Scheme], Matrix]) -> TileTransform:
+        return TileTransform(*(pick(scheme(slide, cells)) for slide, cells in zip(self.slides, self.tile)))
+
+    def tiles(self, slab: Slab, steps: Pair) -> Iterator[tuple[Expr, Pointer]]:
+        """Loops over a box. Gives each tile's number and corner."""
+        with slab.k.routine(), nest(slab.k, self.boxes.extent) as (n, y, x):
+            yield flat_offset(self.boxes.extent, (n, y, x)), slab.at(n, y * steps[0], x * steps[1])
+
+    def transform_sources(self, source: Slab, first: Value, count: int, planes: _Planes) -> None:
+        """Whole vectors are transformed, whatever follows the last channel."""
+        k, transform = source.k, self.transform(lambda s: s.sources)
+        for tile, corner in self.tiles(source, self.steps):
+            with k.loop(count, self.lanes) as c:
+                target = transform.to_planes(planes.at(0, tile) + c, planes.stride)
+                transform.apply(k, _pixels(source, corner + first + c), target, self.lanes)
 
 
-class Winograd(MapPass):
+class Winograd(_Tiled, MapPass):
     """Rows of each product are tiles. One panel at a time is multiplied and transformed back."""
 
     @cached_property
     def filters(self) -> Filters:
-        return Filters(self, _transform(self, lambda s: s.filters))
+        return Filters(self, self.transform(lambda s: s.filters))
 
     def preparations(self) -> list[Recipe]:
         return self.filters.recipes()
 
-    def core(self, args: Arguments, source: Slab, result: Slab) -> None:
-        k, count, back = args.kernel, self.boxes.cells, _transform(self, lambda s: s.results)
-        windows, products = _Planes(self, k, count, self.sources), _Planes(self, k, count, self.panel)
-        _transform_sources(self, source, 0, self.sources, windows)
-        for group, offset, width in self.panels(k, result.channels):
-            for first, depth, block in self.filters.blocks(
-                args, group, result.channels.start + offset, width
-            ):
-                with k.loop(windows.count) as plane:
-                    for row, rows in even_pieces(k, count, tile_rows(self.target, self.knobs.vectors)):
-                        tile = Tile(k, rows, round_up(width, self.lanes), self.lanes, self.dtype)
-                        a = [windows.at(plane, row + i) + first for i in range(rows)]
-                        tile.multiply(a, 1, block + plane * self.filters.plane, self.panel, depth)
-                        tile.store([products.at(plane, row + i) for i in range(rows)], first > 0)
-            for number, pixels in _tiles(self, result, self.yields):
-                for c, lanes in pieces(k, width, self.lanes):
-                    back.apply(
-                        k,
-                        back.from_planes(products.at(0, number) + c, products.stride),
-                        pixels(offset + c),
-                        lanes,
-                    )
+    def core(self, work: Work) -> None:
+        k, count = work.k, self.boxes.cells
+        windows, sums = _Planes(self, k, count, self.sources), _Planes(self, k, count, self.panel)
+        self.transform_sources(work.source, 0, self.sources, windows)
+        for group, offset, width in self.panels(work):
+            for first, depth, block in self.filters.blocks(work, group, offset, width):
+                with k.loop(self.planes) as plane:
+                    a = spaced_rows(windows.at(plane, 0) + first, count, windows.row)
+                    b = spaced_rows(block + plane * self.filters.plane, depth, self.panel)
+                    c = spaced_rows(sums.at(plane, 0), count, sums.row)
+                    work.product.run(a, b, c, round_up(width, self.lanes), adding=first > 0)
+            self._transform_back(sums, work.result, offset, width)
+
+    def _transform_back(self, sums: _Planes, result: Slab, offset: Expr, width: int) -> None:
+        transform = self.transform(lambda s: s.results)
+        for tile, corner in self.tiles(result, self.yields):
+            for c, lanes in pieces(result.k, width, self.lanes):
+                source = transform.from_planes(sums.at(0, tile) + c, sums.stride)
+                transform.apply(result.k, source, _pixels(result, corner + offset + c), lanes)
 
 
-class WinogradFilter(FilterPass):
+class WinogradFilter(_Tiled, FilterPass):
     """The adjoint of the forward pass. Rows of each product are source channels, and its depth is tiles.
 
     Each box is transformed back at once: sums kept as planes would be four times as large as the gradient.
     """
 
-    def core(self, source: Slab, result: Slab, gradient: Pointer, adding: Expr) -> None:
-        k, count, depth = source.k, self.boxes.cells, min(self.knobs.depth, self.source_block)
-        back = _transform(self, lambda s: s.filters.T)
-        windows, products = _Planes(self, k, count, depth), _Planes(self, k, depth, self.panel)
-        panels = self._transform_results(result)
+    def core(self, work: Work, gradient: Pointer, adding: Expr) -> None:
+        k, count, depth = work.k, self.boxes.cells, min(self.knobs.depth, self.source_block)
+        windows, sums = _Planes(self, k, count, depth), _Planes(self, k, depth, self.panel)
+        panels = self._transform_results(work.result)
         for first, channels in pieces(k, self.source_block, depth):
-            _transform_sources(self, source, first, channels, windows)
-            for offset, width in result.channels.pieces(k, self.panel):
-                with k.loop(windows.count) as plane:
-                    b = panels.at(plane, offset // self.panel * count)
-                    for row, rows in even_pieces(k, channels, tile_rows(self.target, self.knobs.vectors)):
-                        tile = Tile(k, rows, round_up(width, self.lanes), self.lanes, self.dtype)
-                        a = [windows.at(plane, 0) + row + i for i in range(rows)]
-                        tile.multiply(a, windows.row, b, panels.row, count)
-                        tile.store([products.at(plane, row + i) for i in range(rows)])
-                with k.routine(), k.loop(channels) as row:
-                    for c, lanes in pieces(k, width, self.lanes):
-                        taps = self.gradient_row(gradient, 0, first + row) + offset + c
-                        sums = back.from_planes(products.at(0, row) + c, products.stride)
-                        back.apply(k, sums, back.to_planes(taps, self.sources * self.results), lanes, adding)
+            self.transform_sources(work.source, first, channels, windows)
+            for _, offset, width in self.panels(work):
+                with k.loop(self.planes) as plane:
+                    a = spaced_rows(windows.at(plane, 0), channels, 1)
+                    b = spaced_rows(panels.at(plane, offset // self.panel * count), count, panels.row)
+                    c = spaced_rows(sums.at(plane, 0), channels, sums.row)
+                    work.product.run(a, b, c, round_up(width, self.lanes), windows.row)
+                self._transform_back(
+                    k, sums, gradient + first * self.results + offset, (channels, width), adding
+                )
 
     def _transform_results(self, result: Slab) -> _Planes:
         """Within a plane, each panel's tiles follow one another."""
-        k, count, transform = result.k, self.boxes.cells, _transform(self, lambda s: s.results.T)
-        planes = _Planes(self, k, round_up(self.block, self.panel) // self.panel * count, self.panel)
-        for tile, pixels in _tiles(self, result, self.yields):
+        k, count, transform = result.k, self.boxes.cells, self.transform(lambda s: s.results.T)
+        planes = _Planes(self, k, math.ceil(self.block / self.panel) * count, self.panel)
+        for tile, corner in self.tiles(result, self.yields):
             with k.loop(self.block, self.lanes) as c:
-                target = planes.at(0, c // self.panel * count + tile) + c % self.panel
-                transform.apply(k, pixels(c), transform.to_planes(target, planes.stride), self.lanes)
+                start = planes.at(0, c // self.panel * count + tile) + c % self.panel
+                transform.apply(
+                    k, _pixels(result, corner + c), transform.to_planes(start, planes.stride), self.lanes
+                )
         return planes
+
+    def _transform_back(self, k: Kernel, sums: _Planes, gradient: Pointer, size: Pair, adding: Expr) -> None:
+        transform = self.transform(lambda s: s.filters.T)
+        with k.routine(), k.loop(size[0]) as row:
+            for c, lanes in pieces(k, size[1], self.lanes):
+                source = transform.from_planes(sums.at(0, row) + c, sums.stride)
+                target = transform.to_planes(gradient + row * self.results + c, self.tap_stride)
+                transform.apply(k, source, target, lanes, adding)
