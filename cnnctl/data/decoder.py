@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -13,15 +12,23 @@ from PIL import ExifTags, Image, ImageOps, ImageSequence, UnidentifiedImageError
 
 from cnnctl.data.arrays import native_of
 from cnnctl.data.limits import MAX_PAGES, MAX_PIXELS
-from cnnctl.data.preprocessing import LUMA, WHITE, Decoding, Native
+from cnnctl.data.preprocessing import LUMA, WHITE, Decoding, Native, Resize
 from cnnctl.data.samples import Array
 
 Item: TypeAlias = "str | Image.Image | Array"  # an array is (H,W,C), as `as_images` gives its rows
 
 # Not all that Pillow opens: some formats start other programs.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "JPEG2000", "AVIF")
+RESIZERS: dict[Resize, Callable[..., Image.Image]] = {
+    "stretch": Image.Image.resize,
+    "crop": ImageOps.fit,
+    "pad": ImageOps.pad,
+}
 BACKGROUND = "white"  # behind transparent pixels, as viewers show them
 DRAFT_MARGIN = 3  # a JPEG is decoded at a reduced scale only while it stays this many times too large
+
+# Pillow would print about odd metadata, and about sizes that are within our own limit.
+warnings.filterwarnings("ignore", module=r"PIL\.")
 
 
 class Unreadable(Exception):
@@ -39,38 +46,28 @@ def read_picture(item: Item, pages: bool, size: tuple[int, int]) -> Picture:
     """`size` is what the picture will be brought to, which may spare decoding all of it."""
     if isinstance(item, np.ndarray):
         return _from_array(item)
-    with _any_failure_is_unreadable():
-        if isinstance(item, Image.Image):
-            return _from_image(item, pages)
-        if not os.path.isfile(item):  # noqa: PTH113 - a pipe would block, and Path is slow
-            raise Unreadable("no such file")
-        with Image.open(item, formats=FORMATS) as image:
-            return _from_image(image, pages, draft_for=size)
-
-
-def conformed(picture: Picture, decoding: Decoding) -> Array:
-    """Pixels of `decoding.shape` and `decoding.dtype`."""
-    layers = _with_channels(picture, decoding.shape[2])
-    with _any_failure_is_unreadable():
-        planes = [np.asarray(_resized(layer, decoding)) for layer in layers]
-    pixels = np.atleast_3d(planes[0]) if len(planes) == 1 else np.stack(planes, axis=-1)
-    pixels = _with_depth(pixels, picture.native, decoding)
-    return pixels if pixels.shape == decoding.shape else np.broadcast_to(pixels, decoding.shape)
-
-
-@contextlib.contextmanager
-def _any_failure_is_unreadable() -> Iterator[None]:
     try:
-        with warnings.catch_warnings(
-            action="ignore"
-        ):  # about odd metadata, and sizes that we limit ourselves
-            yield
+        return _from_image(item, pages) if isinstance(item, Image.Image) else _from_file(item, pages, size)
     except UnidentifiedImageError:
         raise Unreadable(f"not an image in a supported format ({', '.join(FORMATS)})") from None
     except Image.DecompressionBombError:
         raise Unreadable(f"over the limit of {MAX_PIXELS:,} pixels") from None
     except Exception as error:  # Pillow's readers raise almost any type on a damaged file
         raise Unreadable(getattr(error, "strerror", None) or str(error) or type(error).__name__) from None
+
+
+def conformed(picture: Picture, decoding: Decoding) -> Array:
+    """Pixels of `decoding.dtype` that broadcast to `decoding.shape`."""
+    planes = [np.asarray(_resized(layer, decoding)) for layer in _with_channels(picture, decoding.shape[2])]
+    pixels = planes[0] if planes[0].ndim == 3 else np.stack(planes, axis=-1)
+    return _with_depth(pixels, picture.native, decoding)
+
+
+def _from_file(path: str, pages: bool, size: tuple[int, int]) -> Picture:
+    if not os.path.isfile(path):  # noqa: PTH113 - a pipe would block, and Path is slow
+        raise Unreadable("no such file")
+    with Image.open(path, formats=FORMATS) as image:
+        return _from_image(image, pages, draft_for=size)
 
 
 def _from_array(pixels: Array) -> Picture:
@@ -164,14 +161,15 @@ def _with_channels(picture: Picture, channels: int) -> list[Image.Image]:
 
 
 def _resized(layer: Image.Image, decoding: Decoding) -> Image.Image:
-    size, method = decoding.size[::-1], Image.Resampling[decoding.interpolation.upper()]
+    size = decoding.size[::-1]
     if layer.size == size:
         return layer
-    if decoding.resize == "stretch":
-        return layer.resize(size, method)
-    return (
-        ImageOps.fit(layer, size, method) if decoding.resize == "crop" else ImageOps.pad(layer, size, method)
-    )
+    try:
+        return RESIZERS[decoding.resize](layer, size, Image.Resampling[decoding.interpolation.upper()])
+    except (ValueError, ZeroDivisionError):
+        raise Unreadable(
+            f"is too thin to {decoding.resize}: {layer.height} by {layer.width} pixels"
+        ) from None
 
 
 def _with_depth(pixels: Array, native: Native, decoding: Decoding) -> Array:
@@ -181,7 +179,7 @@ def _with_depth(pixels: Array, native: Native, decoding: Decoding) -> Array:
         raise Unreadable(
             "has floats beyond 0..1, but the training data has integer pixels; scale or convert it"
         )
-    if pixels.dtype == native.dtype == decoding.dtype:
+    if native.dtype == decoding.dtype and pixels.dtype == decoding.dtype:
         return pixels
     white = WHITE[decoding.dtype]
     scaled = np.clip(pixels * (white / WHITE[native.dtype]), 0, white)

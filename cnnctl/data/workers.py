@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import itertools
+import os
+import signal
+import threading
 import time
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
-from concurrent.futures import BrokenExecutor
-from typing import NamedTuple, TypeAlias
+from concurrent.futures import BrokenExecutor, Executor, ThreadPoolExecutor
+from typing import NamedTuple, TypeAlias, cast
 
 import numpy as np
+import psutil
 from PIL.Image import Image
 
+from cnnctl.backends.host import usable_cores
 from cnnctl.data.decoder import Item, Unreadable, conformed, read_picture
+from cnnctl.data.digests import row_digests
 from cnnctl.data.preprocessing import Decoding, Native
 from cnnctl.data.samples import Array
 from cnnctl.errors import RunError
@@ -21,62 +27,84 @@ Items: TypeAlias = "Sequence[Item] | Array"
 
 CHUNK_SECONDS = 0.05  # long beside the cost of a message, short beside the whole job
 CHUNK_BYTES = 2**24
-WORKERS_PAY_AFTER = 1.0  # seconds of work: starting a process takes a good part of that
+PYTHON_SECONDS = 2e-4  # about what each image spends in Python, where threads must take turns
+PROCESSES_PAY_AFTER = 1.0  # seconds of work: starting one takes a good part of that
 
 
 class Chunk(NamedTuple):
     pixels: Array  # zeros for an unreadable image
+    digests: Array
     natives: set[Native]
     failures: dict[int, str]  # causes, by place among all items
 
 
 def decode_chunk(items: Items, start: int, decoding: Decoding) -> Chunk:
-    chunk = Chunk(np.zeros((len(items), *decoding.shape), decoding.dtype), set(), {})
+    pixels, natives, failures = np.zeros((len(items), *decoding.shape), decoding.dtype), set(), {}
     for place, item in enumerate(items):
         try:
             picture = read_picture(item, decoding.pages, decoding.size)
-            chunk.natives.add(picture.native)
-            chunk.pixels[place] = conformed(picture, decoding)
+            natives.add(picture.native)
+            pixels[place] = conformed(picture, decoding)
         except Unreadable as cause:
-            chunk.failures[start + place] = str(cause)
-    return chunk
+            failures[start + place] = str(cause)
+    return Chunk(pixels, row_digests(pixels), natives, failures)
 
 
 def decode_all(items: Items, decoding: Decoding) -> Generator[Chunk, None, None]:
-    """Starts here, and calls in other processes once the pace shows that they will pay."""
-    most = max(1, CHUNK_BYTES // decoding.nbytes)
-    portable = not any(isinstance(item, Image) for item in items)  # pickling one loses its pages and format
-    done, step, started = 0, 1, time.perf_counter()
+    """Starts on this thread, and calls in workers once the pace shows that they will pay."""
+    # A PIL image may be listed twice, and loses its pages and format in a pickle.
+    shareable = not any(isinstance(item, Image) for item in items)
+    done, step, spent = 0, 1, 0.0
     while done < len(items):
-        yield decode_chunk(items[done : done + step], done, decoding)
-        done += step
-        elapsed = time.perf_counter() - started
-        step = min(max(1, int(CHUNK_SECONDS * done / elapsed)), 2 * step, most)
-        if (
-            portable
-            and elapsed > 2 * CHUNK_SECONDS
-            and (len(items) - done) * elapsed / done > WORKERS_PAY_AFTER
-        ):
-            yield from _in_parallel(items, range(done, len(items), step), decoding)
+        started = time.perf_counter()
+        chunk = decode_chunk(items[done : done + step], done, decoding)
+        done, spent = done + step, spent + time.perf_counter() - started + 1e-9
+        yield chunk
+        step = max(1, min(int(CHUNK_SECONDS * done / spent), 2 * step, CHUNK_BYTES // decoding.nbytes))
+        if shareable and spent > CHUNK_SECONDS and (pool := _pool(spent / done, len(items) - done)):
+            yield from _in_parallel(pool, items, range(done, len(items), step), decoding)
             return
 
 
-def _in_parallel(items: Items, starts: range, decoding: Decoding) -> Iterator[Chunk]:
-    """Processes, as small images spend most of their time in Python.
+def _pool(seconds_each: float, count: int) -> Executor | None:
+    """Threads start at once and share memory, but only large images keep them out of Python long enough."""
+    cores = min(usable_cores(), count)
+    if cores <= 1:
+        return None
+    if seconds_each > 2 * cores * PYTHON_SECONDS:
+        return ThreadPoolExecutor(cores)
+    if seconds_each * count < PROCESSES_PAY_AFTER:
+        return ThreadPoolExecutor(2) if seconds_each > 2 * PYTHON_SECONDS else None
+    import loky  # unlike multiprocessing, it neither forks our threads nor runs the user's script again
 
-    Those of loky neither fork our threads nor import the user's script again.
-    """
-    import loky
+    quiet = {"OPENBLAS_NUM_THREADS": "1"}
+    return cast(
+        Executor, loky.ProcessPoolExecutor(cores, initializer=_serve, initargs=[os.getpid()], env=quiet)
+    )
 
-    cores = min(loky.cpu_count(), len(starts))
-    with loky.ProcessPoolExecutor(cores, env={"OPENBLAS_NUM_THREADS": "1"}) as pool:
-        futures = (pool.submit(decode_chunk, items[at : at + starts.step], at, decoding) for at in starts)
-        pending = deque(itertools.islice(futures, 4 * cores))  # bounds the memory that results wait in
+
+def _serve(parent: int) -> None:
+    """A worker leaves Ctrl-C to its parent, and does not outlive it, even if that is killed."""
+
+    def follow() -> None:
         try:
-            while pending:
-                yield pending.popleft().result()
-                pending.extend(itertools.islice(futures, 1))
-        except BrokenExecutor:
-            raise RunError(
-                "a process that was decoding images was killed, perhaps for lack of memory."
-            ) from None
+            while psutil.Process(parent).status() != psutil.STATUS_ZOMBIE:
+                time.sleep(1)
+        finally:
+            os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=follow, daemon=True).start()
+
+
+def _in_parallel(pool: Executor, items: Items, starts: range, decoding: Decoding) -> Iterator[Chunk]:
+    futures = (pool.submit(decode_chunk, items[at : at + starts.step], at, decoding) for at in starts)
+    try:
+        pending = deque(itertools.islice(futures, 4 * usable_cores()))  # bounds the results that wait
+        while pending:
+            yield pending.popleft().result()
+            pending.extend(itertools.islice(futures, 1))
+    except BrokenExecutor:
+        raise RunError("a process that was decoding images was killed, perhaps for lack of memory.") from None
+    finally:
+        pool.shutdown()

@@ -125,6 +125,7 @@ def test_what_is_no_image_is_refused(given, cause):
         decoded(given)
 
 
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize("side", [13_000, 100_000])
 def test_too_many_pixels_are_refused_from_the_header(save, side):
     path = save("a.png")

@@ -112,6 +112,13 @@ def test_statistics_are_the_training_rows_and_survive_a_large_mean(npz):
     assert data.preprocessing.std == pytest.approx([*pixels.std(0)[:2], 1], rel=1e-9)
 
 
+def test_statistics_of_a_large_set_are_close(npz, monkeypatch):
+    monkeypatch.setattr("cnnctl.data.statistics.ENOUGH", 1000)
+    x = (np.random.default_rng(0).random((40, 60, 20)) * np.arange(60)[:, None] * 4).astype(np.uint8)
+    rule = load_data(DataSpec(train=npz(x=x), val="none")).preprocessing
+    assert [*rule.mean, *rule.std] == pytest.approx([x.mean() / 255, x.std() / 255], rel=0.06)
+
+
 def test_grey_images_take_colour_weights_preprocessing(save, tmp_path):
     for name in "ab":
         path = save(f"grey/{name}/1.png", np.full((8, 8), 51, np.uint8))

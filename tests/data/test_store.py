@@ -76,16 +76,19 @@ def test_a_full_disk_is_reported_before_decoding(photos, empty_cache, monkeypatc
 
 def test_long_unused_entries_are_deleted(photos, empty_cache):
     load(photos)
-    (manifest,) = empty_cache.rglob("*.json")
-    os.utime(manifest, (0, 0))
+    for path in empty_cache.rglob("*"):
+        os.utime(path, (0, 0))
     load_data(DataSpec(train=photos, size=4))
     assert [path.stat().st_size for path in empty_cache.rglob("*.pixels")] == [20 * 4 * 4 * 3]
 
 
-def test_other_processes_decode_as_this_one_does(photos, monkeypatch):
+@pytest.mark.parametrize("python_seconds", [0, 100], ids=["threads", "processes"])
+def test_workers_decode_as_this_thread_does(photos, monkeypatch, python_seconds):
     paths, decoding = [*map(str, sorted(photos.glob("*/*"))), "absent.png"], Decoding(size=(5, 5), channels=3)
     monkeypatch.setattr(workers, "CHUNK_SECONDS", 0)
-    monkeypatch.setattr(workers, "WORKERS_PAY_AFTER", 0)
+    monkeypatch.setattr(workers, "PROCESSES_PAY_AFTER", 0)
+    monkeypatch.setattr(workers, "PYTHON_SECONDS", python_seconds)
+    monkeypatch.setattr(workers, "usable_cores", lambda: 2)
     chunks, whole = list(workers.decode_all(paths, decoding)), workers.decode_chunk(paths, 0, decoding)
     assert np.array_equal(np.concatenate([chunk.pixels for chunk in chunks]), whole.pixels)
     assert chunks[-1].failures == whole.failures == {20: "no such file"}
