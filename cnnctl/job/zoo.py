@@ -35,5 +35,8 @@ def zoo_names() -> list[str]:
 def zoo_entry(name: str) -> ZooEntry:
     if name not in zoo_names():
         raise InputError(unknown("zoo network", name, zoo_names()))
-    path = FOLDER / f"{name}.yaml"
+    return read_entry(FOLDER / f"{name}.yaml")
+
+
+def read_entry(path: Path) -> ZooEntry:
     return validated(ZooEntry, expanded(with_bases(read_file(path), str(path))), str(path))
