@@ -24,4 +24,4 @@ model:
 loss: {type: cross_entropy, smoothing: 0.05}
 optimizer: {type: adamw, lr: 4e-3, weight_decay: 0.05}
 schedule: {type: cosine, warmup: 0.5}
-train: {epochs: 10, batch_size: 64}
+train: {epochs: 6, batch_size: 64}

@@ -33,6 +33,7 @@ class Evaluation:
     samples: Sequence[str]  # paths, or places in an array
     labels: NDArray[np.int32]
     probabilities: NDArray[np.float64]  # (samples, classes)
+    skipped: Sequence[str] = ()  # "path: cause" of each unreadable file, where the job allows those
 
     def threshold(self, name: str, recall: float) -> Threshold:
         """The highest threshold that finds at least this share of a class."""

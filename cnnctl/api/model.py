@@ -63,9 +63,8 @@ class Model:
         batches = list(self._trained.outputs(samples))
         probabilities = self._task.probabilities(np.concatenate([batch.values for batch in batches]))
         names = [samples.name(row) for row in samples.rows]
-        return Evaluation(
-            self._task.score(batches), self.classes, names, samples.y[samples.rows], probabilities
-        )
+        scores, labels = self._task.score(batches), samples.y[samples.rows]
+        return Evaluation(scores, self.classes, names, labels, probabilities, samples.skipped)
 
     def export(self, path: PathLike) -> None:
         """Write the weights in the format that the file's extension names."""

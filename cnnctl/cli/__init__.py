@@ -21,7 +21,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             app(arguments, prog_name="cnnctl")
     except InputError as error:
         _fail(2, f"Error: {error}")
-    except RunError as error:
+    except (RunError, OSError) as error:
         _fail(1, f"Error: {error}")
     except MemoryError:
         _fail(

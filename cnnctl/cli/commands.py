@@ -19,8 +19,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
+MACHINE = "May be followed by device=, precision= or threads=."
 JobFile = Annotated[Path, Argument(metavar="JOB", help="The job file.")]
-Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as train.epochs=3.")]
+Overrides = Annotated[list[str] | None, Argument(metavar="KEY=VALUE", help="Such as train.epochs=3.")]
 RunPath = Annotated[Path, Argument(metavar="RUN", help="A run folder (its best checkpoint) or a checkpoint.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on stdout.")]
 CsvFile = Annotated[Path | None, Option("--csv", metavar="FILE", help="Write a row per sample to this file.")]
@@ -69,7 +70,7 @@ def bench(job: JobFile, overrides: Overrides = None, as_json: AsJson = False) ->
 @app.command()
 def evaluate(
     run: RunPath,
-    data: Annotated[list[str] | None, Argument(metavar="[DATA] [device=...]", help="Labelled data.")] = None,
+    data: Annotated[list[str] | None, Argument(metavar="DATA", help=f"Labelled data. {MACHINE}")] = None,
     recall: Annotated[
         list[str] | None, Option(metavar="CLASS=SHARE", help="Find the threshold that gives this recall.")
     ] = None,
@@ -87,6 +88,8 @@ def evaluate(
         )
     wanted = dict(map(_class_and_share, recall or ()))
     result = api.load(run, overrides).evaluate(*sources)
+    for skipped in result.skipped:
+        say(f"Skipped {skipped}", sys.stderr)
     thresholds = {name: result.threshold(name, share) for name, share in wanted.items()}
     if csv:
         result.write_csv(csv)
@@ -97,7 +100,7 @@ def evaluate(
 @app.command()
 def predict(
     run: RunPath,
-    paths: Annotated[list[str], Argument(metavar="PATH... [device=...]", help="Images, or folders of them.")],
+    paths: Annotated[list[str], Argument(metavar="PATH", help=f"Images, or folders of them. {MACHINE}")],
     top: Annotated[int, Option(min=1, metavar="N", help="How many classes to give for each image.")] = 3,
     csv: CsvFile = None,
     as_json: AsJson = False,

@@ -53,13 +53,16 @@ class RunFolder:
         write_file(self.job, (JOB_HEADER + text).encode())
 
     def history(self) -> list[dict[str, float | None]]:
-        return [json.loads(line) for line in self.metrics.read_bytes().splitlines()]
+        return [json.loads(line) for line in self._metric_lines()]
 
     def trim_metrics(self, epochs: int) -> None:
         """Drop the lines that were written after a checkpoint, as training will write them again."""
-        lines = self.metrics.read_bytes().splitlines(keepends=True) if self.metrics.exists() else None
-        if lines is None or len(lines) > epochs:
-            write_file(self.metrics, b"".join((lines or [])[:epochs]))
+        lines = self._metric_lines()
+        if len(lines) > epochs:
+            write_file(self.metrics, b"".join(lines[:epochs]))
+
+    def _metric_lines(self) -> list[bytes]:
+        return self.metrics.read_bytes().splitlines(keepends=True) if self.metrics.exists() else []
 
 
 def checkpoint_of(run: Path) -> Path:

@@ -59,7 +59,7 @@ def run_job(job: Job, out: Path | None, resume: bool, watcher: Watcher) -> Run:
         progress = checkpoint.record.progress if checkpoint else Progress()
         trainer = None
         if not ending(progress, job.train):
-            _set_up(folder, blueprint, progress)
+            _set_up(folder, blueprint)
             watcher.started(blueprint, folder.path)
             trainer = _trainer(blueprint, checkpoint, weights, watcher)
             del checkpoint, weights  # the device has them now
@@ -73,18 +73,19 @@ def run_job(job: Job, out: Path | None, resume: bool, watcher: Watcher) -> Run:
 def _checkpoint_to_resume(folder: RunFolder, blueprint: Blueprint, watcher: Watcher) -> Checkpoint | None:
     found = folder.latest_checkpoint(watcher.note)
     if found is None:
+        folder.trim_metrics(0)
         return None
     checkpoint, path = found
     require_same_run(checkpoint.record, blueprint, folder.path)
+    folder.trim_metrics(checkpoint.record.progress.epoch)
     if path != folder.last:
         # Else the next save would put a damaged file in the place of this good one.
         write_file(folder.last, checkpoint.encode())
     return checkpoint
 
 
-def _set_up(folder: RunFolder, blueprint: Blueprint, progress: Progress) -> None:
+def _set_up(folder: RunFolder, blueprint: Blueprint) -> None:
     folder.write_job(dump_job(blueprint.job))
-    folder.trim_metrics(progress.epoch)
     if split := blueprint.data.split:
         write_file(folder.split, csv_bytes(SplitRow._fields, split))
     with writing(folder.test):

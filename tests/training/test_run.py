@@ -2,6 +2,7 @@ import errno
 import json
 import os
 import re
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -9,7 +10,9 @@ import numpy as np
 import pytest
 
 import cnnctl
-from cnnctl import InputError, RunError
+from cnnctl import InputError, RunError, Watcher
+from cnnctl.backends.reference import ReferenceBackend
+from cnnctl.graph.dtypes import DType
 from cnnctl.job.train import TrainSpec
 from cnnctl.training.checkpoint import Progress, read_checkpoint
 from cnnctl.training.course import after_epoch, ending
@@ -168,3 +171,32 @@ def test_test_data_is_scored_with_the_best_weights(job):
     assert run.best_epoch == 1
     assert run.test == json.loads((run.folder / "test.json").read_text())
     assert run.test["loss"] == pytest.approx(cnnctl.load(run).evaluate(other).scores.metrics["loss"])
+
+
+def test_in_16_bits_validation_changes_nothing_and_the_state_stays_float32(job, monkeypatch):
+    monkeypatch.setattr(ReferenceBackend, "precisions", (DType.float16,))
+    run = cnnctl.train(job, ["device=reference", "data.val=none"])
+    other = write_data(job.parent / "other.npz", seed=1)
+    validated = cnnctl.train(job, ["device=reference", f"data.val={other}"])
+    last = read_checkpoint(validated.folder / "last.safetensors")
+    assert "float16" in last.record.platform
+    assert {array.dtype.name for array in last.tensors.values()} == {"float32"}
+    assert outcome(run.folder)[1][0] == outcome(validated.folder)[1][0]
+
+
+def test_memory_is_flat_over_ten_thousand_steps(job):
+    held = []
+
+    class Meter(Watcher):
+        def epoch_ended(self, metrics, best):
+            held.append(tracemalloc.get_traced_memory()[0])
+            if not tracemalloc.is_tracing():
+                tracemalloc.start()
+
+    try:
+        run = cnnctl.train(job, ["train.batch_size=1", "train.epochs=205"], watcher=Meter())
+    finally:
+        tracemalloc.stop()
+    assert run.history[-1]["step"] > 10_000
+    # Up to three snapshots wait for the disk, and each unwritten epoch has a line.
+    assert max(held) < 500_000
