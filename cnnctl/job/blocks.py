@@ -26,7 +26,8 @@ def expanded(model: Table) -> Table:
     if blocks is not None and not (isinstance(blocks, Table) and model.get("layers")):
         raise InputError(f"{model.places['blocks']}: `blocks` maps names to blocks, for `layers` to use")
     if isinstance(model.get("layers"), Items):
-        model["layers"] = _Expander(blocks or Table("")).layers(model["layers"], {}, 0)
+        expander = _Expander(blocks or Table(""))
+        model["layers"] = expander.layers(expander.filled(model["layers"], {}, model.places["layers"]), 0)
     return model
 
 
@@ -37,14 +38,15 @@ class _Expander:
         for name, block in blocks.items():
             _check_block(name, block, blocks.places[name])
 
-    def layers(self, items: Items, scope: Scope, nesting: int) -> Items:
+    def layers(self, items: Items, nesting: int) -> Items:
+        """Write out a list whose variables are filled in."""
         result = Items()
         for item, place in zip(items, items.places):
             if nesting > MAX_NESTING:
                 raise InputError(
                     f"{place}: a block uses itself, or layers nest over the limit of {MAX_NESTING}"
                 )
-            for fields in self.repeats(self.filled(item, scope, place), place):
+            for fields in self.repeats(item, place):
                 written = self.entry(fields, place, nesting)
                 result.extend(written)
                 result.places.extend(written.places)
@@ -67,7 +69,7 @@ class _Expander:
     def entry(self, item: Any, place: str, nesting: int) -> Items:
         """The layers that one item of a list stands for."""
         if isinstance(item, Items):
-            return self.layers(item, {}, nesting + 1)
+            return self.layers(item, nesting + 1)
         kind = item.get("type") if isinstance(item, Table) else item
         if isinstance(kind, str) and kind in self.blocks:
             return self.block(kind, item if isinstance(item, Table) else Table(place), nesting)
@@ -79,7 +81,7 @@ class _Expander:
         if self.layer_count > MAX_LAYERS:
             raise InputError(f"{place}: the model is over the limit of {MAX_LAYERS:,} layers")
         if isinstance(item, Table):
-            item.update({k: self.layers(item[k], {}, nesting + 1) for k in _branches(kind, item)})
+            item.update({k: self.layers(item[k], nesting + 1) for k in _branches(kind, item)})
         single = Items()
         single.put(item, place)
         return single
@@ -93,7 +95,8 @@ class _Expander:
         for key, default in defaults.items():
             if default is None and key not in given:
                 raise InputError(f"{use.place}: block {name!r} needs the argument {key!r}")
-        return self.layers(self.blocks[name]["layers"], {**defaults, **given}, nesting + 1)
+        body = self.filled(self.blocks[name]["layers"], {**defaults, **given}, use.place)
+        return self.layers(body, nesting + 1)
 
     def filled(self, value: Any, scope: Scope, place: str, depth: int = 0, repeated: bool = False) -> Any:
         """A copy with variables replaced. Inside a `repeat`, `$i` is left for that repeat to fill."""

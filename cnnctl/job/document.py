@@ -27,6 +27,7 @@ WORDS = {"~": None, "": None} | {
     for spelling in (word, word.title(), word.upper())
 }
 CONTROL = re.compile(r"[\x00-\x1f\x85\u2028\u2029]")  # what the escapes in "C:\new\train" become
+HARD_SPACE = re.compile(r"^[ -]*(\w+:)?\xa0", re.MULTILINE)  # pasted from a web page; YAML takes it for text
 TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"
 BACKSLASHES = "inside double quotes a backslash starts an escape; use single quotes or forward slashes"
 
@@ -84,9 +85,9 @@ def read_file(path: Path) -> Any:
 def read_text(text: str, source: str, folder: Path, numbered: bool = True) -> Any:
     """Places are `source` and, if `numbered`, a line. Paths in the text are relative to `folder`."""
     reader = _Reader(text, source, folder, numbered)
-    if found := yaml.reader.Reader.NON_PRINTABLE.search(text):
+    if found := yaml.reader.Reader.NON_PRINTABLE.search(text) or HARD_SPACE.search(text):
         line = text.count("\n", 0, found.start())
-        raise InputError(f"{reader.place(line)}: remove the control character {found[0]!r}")
+        raise InputError(f"{reader.place(line)}: replace the invisible character {found[0][-1]!r} by a space")
     try:
         return reader.document()
     except yaml.MarkedYAMLError as error:
@@ -127,6 +128,8 @@ class _Reader:
             problem = BACKSLASHES
         elif "nesting depth" in problem:  # the scanner looks ahead, and may meet its own limit first
             problem = TOO_DEEP
+        elif written.startswith("```"):
+            problem = "remove the ``` lines, which are Markdown"
         elif "alias" in problem:
             problem = "text that starts with * needs quotes"
         else:

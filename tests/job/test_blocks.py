@@ -57,3 +57,11 @@ def chain(body, last):
 def test_refusals(listed, blocks, message):
     with pytest.raises(InputError, match=message):
         layers(listed, blocks)
+
+
+def test_a_deep_and_large_model_can_be_read_back_written_out():
+    listed = "{type: conv, channels: 2, repeat: 600}"
+    for _ in range(20):
+        listed = f"{{type: residual, layers: [{listed}]}}"
+    job = parse_job(f"data: {{train: x}}\nmodel: {{layers: [{listed}]}}")
+    assert parse_job(job.model_dump(mode="json")) == job

@@ -25,7 +25,7 @@ def state(shape=(), dtype=DType.float64):
 def compiled(graph, outputs, device):
     """The runtime, and a function that runs the graph once."""
     backend = open_backend(device, 1)
-    planned = plan(Program(fuse(graph.ops, outputs, into_convolutions=False), outputs=outputs), backend)
+    planned = plan(Program(fuse(graph.ops, outputs, backend.fuses_convolutions), outputs=outputs), backend)
     runtime = Runtime(backend, [planned])
     return runtime, runtime.link(planned).run
 
