@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -63,9 +63,10 @@ class Backend(ABC):
 
     name: str  # as a job's `device` spells it
     description: str  # the hardware, for people
-    precisions: ClassVar[tuple[DType, ...]]  # storage types that it runs, the default first
+    precisions: tuple[DType, ...]  # storage types that it runs, the default first
     wide_sums: bool = True  # see Precision
     fuses_convolutions: bool = True  # whether convolutions may absorb the maps next to them
+    searches_when_untuned: bool = False  # whether its rules guess so poorly that a brief search pays
 
     @property
     def identity(self) -> str:

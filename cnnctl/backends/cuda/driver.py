@@ -1,0 +1,90 @@
+"""Finds NVIDIA cards and what they lack, without CuPy, which may be the very thing that is missing."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib.metadata
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+PCI_DEVICES = Path("/sys/bus/pci/devices")
+STUB_LIBRARY, NO_DEVICE = 34, 100  # CUresult
+MAJOR, MINOR = 75, 76  # CUdevice_attribute, of the compute capability
+OLDEST = {12: (525, 50), 13: (580, 75)}  # the driver and compute capability that each CUDA needs
+
+
+@dataclass(frozen=True)
+class Card:
+    description: str
+    problem: str | None
+
+
+def nvidia_cards() -> list[Card]:
+    """In CUDA's order. Those that CUDA_VISIBLE_DEVICES hides are not there."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return []
+    try:
+        driver = ctypes.CDLL(LIBRARY)
+        status = driver.cuInit(0)
+    except OSError:
+        status = STUB_LIBRARY
+    if status in (STUB_LIBRARY, NO_DEVICE):
+        hidden = status == NO_DEVICE and "CUDA_VISIBLE_DEVICES" in os.environ
+        problem = 'NVIDIA\'s driver is not loaded. Install it, and then run pip install ".[cuda12]"'
+        return [] if hidden else [Card("NVIDIA card", problem)] * _cards_on_bus()
+    if status:
+        problem = (
+            f"NVIDIA's driver did not start (error {status}). If it was just updated, restart the machine"
+        )
+        return [Card("NVIDIA card", problem)]
+    return [_card(driver, number) for number in range(_asked(driver, "cuDeviceGetCount"))]
+
+
+def _cards_on_bus() -> int:
+    """NVIDIA's display controllers."""
+    nvidia = (path.parent for path in PCI_DEVICES.glob("*/vendor") if path.read_text().strip() == "0x10de")
+    return sum((device / "class").read_text().startswith("0x03") for device in nvidia)
+
+
+def _asked(driver: ctypes.CDLL, function: str, *arguments: int) -> int:
+    answer = ctypes.c_int()
+    getattr(driver, function)(ctypes.pointer(answer), *arguments)
+    return answer.value
+
+
+def _card(driver: ctypes.CDLL, number: int) -> Card:
+    device, name = _asked(driver, "cuDeviceGet", number), ctypes.create_string_buffer(256)
+    driver.cuDeviceGetName(name, len(name), device)
+    major, minor = (_asked(driver, "cuDeviceGetAttribute", part, device) for part in (MAJOR, MINOR))
+    newest = _asked(driver, "cuDriverGetVersion") // 1000
+    return Card(name.value.decode(), objection(newest, 10 * major + minor, installed_cuda()))
+
+
+def installed_cuda() -> int | None:
+    """The major version that the installed CuPy was built for."""
+    for cuda in OLDEST:
+        if any(importlib.metadata.distributions(name=f"cupy-cuda{cuda}x")):
+            return cuda
+    return None
+
+
+def objection(newest: int, capability: int, installed: int | None) -> str | None:
+    """Why a card cannot be used, given the newest CUDA that its driver runs."""
+    suitable = [cuda for cuda, (_, least) in OLDEST.items() if cuda <= newest and least <= capability]
+    if installed in suitable:
+        return None
+    driver, least = OLDEST[min(OLDEST)]
+    if capability < least:
+        return f"it is too old for CUDA {min(OLDEST)}. Try device=opencl"
+    if not suitable:
+        return f"its driver runs CUDA {newest} at most. Install NVIDIA's driver {driver} or later"
+    install = f'pip install ".[cuda{suitable[-1]}]"'
+    if installed is None:
+        return f"cnnctl's CUDA libraries are not installed. Run {install}"
+    return (
+        f"this card and driver cannot run the installed CUDA {installed}. "
+        f"Run pip uninstall cupy-cuda{installed}x nvidia-cudnn-cu{installed}, and then {install}"
+    )

@@ -1,0 +1,132 @@
+"""What CUDA and OpenCL share: the generated kernels, their algorithms, and the way to their source."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from typing import Any, ClassVar
+
+import ml_dtypes  # noqa: F401 - teaches NumPy the name "bfloat16"
+
+from cnnctl.backends.base import Address, Algorithm, Backend, Launch, Unsupported
+from cnnctl.backends.cpu.library import generator_version
+from cnnctl.backends.host import usable_cores
+from cnnctl.cache import cache_folder, publish
+from cnnctl.errors import RunError
+from cnnctl.graph.ops import Conv, Map
+from cnnctl.graph.tensor import Tensor
+from cnnctl.kernels.c import WIDEST, print_c
+from cnnctl.kernels.dialects import Dialect
+from cnnctl.kernels.gpu.direct import MOST_TERMS, direct_map, terms
+from cnnctl.kernels.gpu.maps import map_recipes
+from cnnctl.kernels.gpu.recipe import GpuRecipe, Limits
+from cnnctl.kernels.gpu.tiled import Tile, tiled_recipes
+from cnnctl.kernels.gpu.tiles import ranked_tiles
+
+DIRECT = Algorithm("direct")
+VARIANTS = 5
+
+_loaded: dict[str, dict[str, Any]] = defaultdict(dict)  # by device and kernel, for the life of the process
+
+
+class GpuBackend(Backend):
+    dialect: ClassVar[Dialect]
+    kernels_per_program: ClassVar[int]
+    wide_sums = False  # many cards have no float64, and most others are slow at it
+    fuses_convolutions = False
+
+    def __init__(self, kind: str, number: int, description: str, limits: Limits, threads: int | None) -> None:
+        self.name, self.description = f"{kind}:{number}" if number else kind, description
+        self.limits, self._compilers = limits, threads or usable_cores()
+
+    def algorithms(self, conv: Conv) -> list[Algorithm]:
+        tiled = _tiled(ranked_tiles(conv, self.limits)[0])
+        return [DIRECT, tiled] if prefers_direct(conv) else [tiled, DIRECT]
+
+    def variants(self, conv: Conv, algorithm: Algorithm) -> list[Algorithm]:
+        tiles = ranked_tiles(conv, self.limits) if algorithm.name == "tiled" else []
+        return [other for other in map(_tiled, tiles) if other != algorithm][:VARIANTS]
+
+    def lower_conv(self, conv: Conv, algorithm: Algorithm) -> list[Launch]:
+        if algorithm.name == "direct":
+            if terms(conv.geometry) > MOST_TERMS:
+                raise Unsupported(f"needs taps times a group's channels to be {MOST_TERMS} at most")
+            return self.lower_map(direct_map(conv))
+        if algorithm.name != "tiled":
+            raise Unsupported(f"{self.name} has no such algorithm")
+        tile = Tile(**dict(algorithm.knobs)) if algorithm.knobs else ranked_tiles(conv, self.limits)[0]
+        if not tile.fits(self.limits, conv.dtype):
+            raise Unsupported("the tile needs more threads or shared memory than a group may have")
+        return _launches(tiled_recipes(conv, tile, self.limits), conv.layer)
+
+    def lower_map(self, op: Map) -> list[Launch]:
+        return _launches(map_recipes(op, self.limits), op.layer)
+
+    @abstractmethod
+    def compile(self, source: str) -> Any:
+        """Called from several threads at once."""
+
+    def programs(
+        self, launches: Iterable[Launch], address: Callable[[Tensor], Address]
+    ) -> dict[Launch, tuple[Any, str]]:
+        """What `compile` made of each generated kernel, and the name of the function in it."""
+        loaded, names, missing = _loaded[self.name], {}, {}
+        for launch in dict.fromkeys(x for x in launches if isinstance(x.kernel, GpuRecipe)):
+            alignments = [math.gcd(WIDEST, address(tensor).offset) for tensor in launch.tensors]
+            name = names[launch] = "k" + digest(f"{self.limits} {alignments} {launch.kernel.key}")
+            if name not in loaded:
+                missing[name] = (launch.kernel, name, self.dialect, alignments)
+        order, size = list(missing), self.kernels_per_program
+        batches = [order[first : first + size] for first in range(0, len(order), size)]
+        texts = (
+            self.dialect.prelude + "".join(kernel_source(*missing[n]) for n in batch) for batch in batches
+        )
+        with ThreadPoolExecutor(self._compilers) as compilers:
+            for batch, program in zip(batches, compilers.map(self.compile, texts)):
+                loaded.update(dict.fromkeys(batch, program))
+        return {launch: (loaded[name], name) for launch, name in names.items()}
+
+    def out_of_memory(self, wanted: str) -> RunError:
+        return RunError(
+            f"{self.name} ({self.description}) has no memory left for {wanted}. Close other programs "
+            "that use it, or lower train.micro_batch, train.batch_size or data.size."
+        )
+
+
+def prefers_direct(conv: Conv) -> bool:
+    g = conv.geometry
+    return g.groups > 1 and max(g.in_channels, g.out_channels) <= 4 * g.groups and terms(g) <= MOST_TERMS
+
+
+def kernel_source(recipe: GpuRecipe, name: str, dialect: Dialect, alignments: Sequence[int]) -> str:
+    """Kept on disk, as tracing takes longer than a compiler's own cache does."""
+    key = f"{generator_version()} {dialect} {name}"
+    return remembered(key, lambda: print_c(recipe.trace(), name, dialect, alignments).encode()).decode()
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def remembered(key: str, make: Callable[[], bytes]) -> bytes:
+    """From the cache folder, unless it is missing or damaged."""
+    path = cache_folder("kernels") / digest(key)
+    stored = path.read_bytes() if path.exists() else b""
+    if hashlib.sha256(stored[32:]).digest() == stored[:32]:
+        return stored[32:]
+    content = make()
+    publish(path, hashlib.sha256(content).digest() + content)
+    return content
+
+
+def _tiled(tile: Tile) -> Algorithm:
+    return Algorithm("tiled", tuple(asdict(tile).items()))
+
+
+def _launches(recipes: Sequence[GpuRecipe], layer: str) -> list[Launch]:
+    return [Launch(recipe, recipe.tensors, recipe.writes, layer) for recipe in recipes]

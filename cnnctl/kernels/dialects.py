@@ -1,0 +1,87 @@
+"""All that differs between CUDA C++ and OpenCL C, as format strings."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """The prelude defines the short type names, `as_TYPE` for bit casts, and `to_bfloat16s`.
+
+    The last rounds two floats to nearest even, and packs the first into the low half of a word.
+    """
+
+    prelude: str
+    head: str  # of the kernel function
+    parameter: str
+    pointer: str  # makes {name} of the parameter, if it is not that already
+    spaces: tuple[str, str]  # qualify a pointer to an argument, and to a shared array
+    shared: str
+    group: str
+    thread: str
+    barrier: str
+    vector: str
+    single: str  # the suffix of float32 functions
+    unroll: str
+
+
+_ROUND_BY_BITS = """uint rounded(float x) {
+  uint bits = as_uint(x);
+  return x != x ? 0x7fc0u : (bits + 0x7fffu + (bits >> 16 & 1u)) >> 16;
+}"""
+
+OPENCL = Dialect(
+    prelude=f"""#pragma OPENCL FP_CONTRACT OFF
+#ifdef cl_khr_fp64
+#pragma OPENCL EXTENSION cl_khr_fp64 : enable
+#endif
+typedef long int64;
+{_ROUND_BY_BITS}
+uint to_bfloat16s(float low, float high) {{ return rounded(low) | rounded(high) << 16; }}
+""",
+    head="__kernel __attribute__((reqd_work_group_size({threads}, 1, 1))) void {name}",
+    # A buffer and an offset, as sub-buffers must be aligned to as much as a page.
+    parameter="__global {type} *restrict {name}, ulong {name}_bytes",
+    pointer="{name} += {name}_bytes / sizeof({type});",
+    spaces=("__global ", "__local "),
+    shared="__local {type} {name}[{size}] __attribute__((aligned(16)));",
+    group="get_group_id(0) + get_global_offset(0) / {threads}",  # a long launch comes in pieces
+    thread="get_local_id(0)",
+    barrier="barrier(CLK_LOCAL_MEM_FENCE);",
+    vector="({type})({parts})",
+    single="",
+    unroll="",
+)
+
+CUDA = Dialect(
+    prelude=f"""typedef unsigned char uchar;
+typedef unsigned short ushort;
+typedef unsigned int uint;
+typedef long long int64;
+#define as_float __uint_as_float
+#define as_uint __float_as_uint
+#define as_int __float_as_int
+#if __CUDA_ARCH__ >= 800
+__device__ inline uint to_bfloat16s(float low, float high) {{
+  uint word;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  return word;
+}}
+#else
+__device__ inline {_ROUND_BY_BITS}
+__device__ inline uint to_bfloat16s(float low, float high) {{ return rounded(low) | rounded(high) << 16; }}
+#endif
+""",
+    head='extern "C" __global__ void __launch_bounds__({threads}) {name}',
+    parameter="{type} *__restrict__ {name}",
+    pointer="",
+    spaces=("", ""),
+    shared="__shared__ __align__(16) {type} {name}[{size}];",
+    group="blockIdx.x",
+    thread="threadIdx.x",
+    barrier="__syncthreads();",
+    vector="make_{type}({parts})",
+    single="f",
+    unroll="#pragma unroll 4",
+)

@@ -1,0 +1,22 @@
+"""What a GPU template is told, and what it makes of an op."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from cnnctl.kernels.cpu.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What one group may use. The defaults are also the most that is worth using."""
+
+    threads: int = 256
+    shared_bytes: int = 32 << 10
+
+
+@dataclass(frozen=True)
+class GpuRecipe(Recipe):
+    groups: int
+    threads: int
+    operations: int  # roughly, of the whole launch
