@@ -31,8 +31,8 @@ def test_help_imports_none_of_the_engine():
 
 
 def test_the_quick_start_reaches_its_accuracy(cli, tmp_path):
-    status, out, _ = cli("train", JOBS / "quickstart.yaml", "train.epochs=3", "--out", tmp_path)
-    assert status == 0 and "epoch 3" in out and "\x1b" not in out
+    status, out, _ = cli("train", JOBS / "quickstart.yaml", "--out", tmp_path)
+    assert status == 0 and "epoch 6" in out and "\x1b" not in out
     assert as_json(cli, "evaluate", tmp_path)["accuracy"] >= 0.85
 
 
