@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from cnnctl.backends.base import Algorithm, Backend, Launch
-from cnnctl.compiler.pool import lifetimes, pack
+from cnnctl.compiler.overwriting import in_place
+from cnnctl.compiler.pool import lifetimes, pack, side_by_side
+from cnnctl.compiler.recomputation import Recomputation
 from cnnctl.graph.ops import Conv, Op
 from cnnctl.graph.tensor import Tensor
 
-Choose = Callable[[Conv], Algorithm]
+Choose = Callable[[Conv], Algorithm]  # by layer, pass and geometry alone, or a rerun could round otherwise
 
 
 @dataclass(frozen=True)
@@ -37,15 +40,71 @@ class Plan:
         return {t.root for launch in set(self.launches) for t in launch.tensors if t.root.persistent}
 
 
-def lower(ops: Sequence[Op], backend: Backend, choose: Choose) -> list[Launch]:
-    lowered = (
-        backend.lower_conv(op, choose(op)) if isinstance(op, Conv) else backend.lower_map(op) for op in ops
-    )
-    return [launch for launches in lowered for launch in launches]
+class Planner:
+    """A program's plan at each memory level. They all do the same arithmetic."""
+
+    def __init__(self, program: Program, backend: Backend, choose: Choose) -> None:
+        self._program, self._backend, self._choose = program, backend, choose
+        self._lowered: dict[Op, list[Launch]] = {}
+
+    @cached_property
+    def separate(self) -> Plan:
+        """Level 1: every tensor has bytes of its own."""
+        return self._plan(self._program.body, side_by_side)
+
+    @cached_property
+    def pooled(self) -> Plan:
+        """Level 2: tensors share bytes by lifetime."""
+        return self._pooled(self._program.body)
+
+    @cached_property
+    def smallest(self) -> Plan:
+        """Level 3, with no limit. Gaps in the pool can undo what the last few reruns save."""
+        options = self._recomputation
+        plans = [self._pooled(options.ops(schedule)) for schedule in options.schedules[1:][-2:]]
+        return min([self.pooled, *plans], key=lambda plan: plan.pool_bytes)
+
+    def within(self, pool_bytes: int) -> Plan:
+        """Level 3: the quickest plan found whose pool is no larger, or else the smallest."""
+        if self.pooled.pool_bytes <= pool_bytes:
+            return self.pooled
+        options = self._recomputation
+        if pool_bytes < options.schedules[-1].peak:
+            return self.smallest
+        near = filter(None, (options.within(pool_bytes * share) for share in (1, 0.98, 0.95, 0.9)))
+        fitting = [schedule for schedule in (*near, *options.schedules) if schedule.peak <= pool_bytes]
+        plans = (self._pooled(options.ops(each)) for each in sorted(fitting, key=lambda each: each.cost))
+        return next((plan for plan in plans if plan.pool_bytes <= pool_bytes), None) or self.smallest
+
+    @cached_property
+    def _recomputation(self) -> Recomputation:
+        program = self._program
+        return Recomputation(program.body, program.outputs, lambda op: workspace_bytes(op, self._lower(op)))
+
+    def _pooled(self, body: Sequence[Op]) -> Plan:
+        return self._plan(in_place(body, self._program.outputs), pack)
+
+    def _plan(self, ops: Sequence[Op], place: Callable[..., dict[Tensor, int]]) -> Plan:
+        program = self._program
+        body, finish = ([x for op in part for x in self._lower(op)] for part in (ops, program.finish))
+        return Plan(body * program.slices + finish, place(lifetimes(body + finish, program.outputs)))
+
+    def _lower(self, op: Op) -> list[Launch]:
+        if op not in self._lowered:
+            backend = self._backend
+            launches = (
+                backend.lower_conv(op, self._choose(op)) if isinstance(op, Conv) else backend.lower_map(op)
+            )
+            self._lowered[op] = launches
+        return self._lowered[op]
+
+
+def workspace_bytes(op: Op, launches: Sequence[Launch]) -> int:
+    """Of the tensors that an op's launches add to its own."""
+    own = {tensor.root for tensor in op.tensors}
+    return sum(root.nbytes for root in {t.root for launch in launches for t in launch.tensors} - own)
 
 
 def plan(program: Program, backend: Backend, choose: Choose | None = None) -> Plan:
-    """Without `choose`, the back end's rule picks the algorithms."""
-    choose = choose or (lambda conv: backend.algorithms(conv)[0])
-    body, finish = lower(program.body, backend, choose), lower(program.finish, backend, choose)
-    return Plan(body * program.slices + finish, pack(lifetimes(body + finish, program.outputs)))
+    """At level 2. Without `choose`, the back end's rule picks the algorithms."""
+    return Planner(program, backend, choose or (lambda conv: backend.algorithms(conv)[0])).pooled

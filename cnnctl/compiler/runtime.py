@@ -29,12 +29,16 @@ class Runtime:
         self._buffers = {t: backend.adopt(_as_bytes(t, values)) for t, values in (constants or {}).items()}
 
     def link(self, plan: Plan) -> Executable:
-        return self.backend.link(plan.launches, self.address)
+        return self.backend.link(plan.launches, lambda tensor: self._address(tensor, plan.offsets))
 
     def address(self, tensor: Tensor) -> Address:
+        """Where the last plan that has this tensor keeps it."""
+        return self._address(tensor, self._offsets)
+
+    def _address(self, tensor: Tensor, offsets: Mapping[Tensor, int]) -> Address:
         root = tensor.root
         if not root.persistent:
-            return Address(self._pool, self._offsets[root] + tensor.byte_offset)
+            return Address(self._pool, offsets[root] + tensor.byte_offset)
         if root not in self._buffers:
             self._buffers[root] = self.backend.allocate(root.nbytes)
         return Address(self._buffers[root], tensor.byte_offset)

@@ -1,0 +1,38 @@
+"""The same op on other tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TypeVar
+
+from cnnctl.graph.expr import Expr, node
+from cnnctl.graph.ops import Conv, Map
+from cnnctl.graph.tensor import Tensor
+
+AnyOp = TypeVar("AnyOp", Map, Conv, Map | Conv)
+
+
+def renamed(op: AnyOp, names: Mapping[Tensor, Tensor]) -> AnyOp:
+    """With each tensor in `names` replaced. The views of a root follow it."""
+    new = {
+        t: names.get(t) or _same_view(t, names[t.root]) for t in op.tensors if t in names or t.root in names
+    }
+    if not new:
+        return op
+
+    def change(expr: Expr) -> Expr:
+        moves = expr.op == "load" and expr.attr in new
+        return node("load", expr.dtype, expr.args, new[expr.attr]) if moves else expr
+
+    op = op.rewritten(change)
+    return op.with_stores([replace(store, target=new.get(store.target, store.target)) for store in op.stores])
+
+
+def twin(tensor: Tensor) -> Tensor:
+    """Another tensor of that shape and type, for the pool."""
+    return Tensor(tensor.shape, tensor.dtype, tensor.name)
+
+
+def _same_view(view: Tensor, root: Tensor) -> Tensor:
+    return root.view(view.shape, view.byte_offset // view.dtype.itemsize)
