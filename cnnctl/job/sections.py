@@ -11,6 +11,7 @@ from pydantic import ByteSize, Field, ValidationInfo, field_validator, model_val
 
 from cnnctl.data.spec import DataSpec
 from cnnctl.job.train import TrainSpec
+from cnnctl.job.tune import TuneSpec
 from cnnctl.job.zoo import zoo_entry, zoo_names
 from cnnctl.layers import Layer, Learned, Loss, flatten, resolve
 from cnnctl.layers.activations import Softmax
@@ -126,6 +127,7 @@ class Job(Spec):
     precision: Literal["auto", "float32", "bfloat16", "float16", "float64"] = "auto"
     threads: Literal["auto"] | Annotated[int, Field(gt=0, le=4096)] = "auto"
     memory: MemorySpec = MemorySpec.model_validate({})
+    tune: TuneSpec = TuneSpec.model_validate({})
     data: DataSpec
     model: ModelSpec
     loss: Loss = Loss.parse("cross_entropy")

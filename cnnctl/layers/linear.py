@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import model_validator
 
 from cnnctl.graph.convolution import convolve
-from cnnctl.graph.ops import Geometry
+from cnnctl.graph.ops import Geometry, Pass
 from cnnctl.graph.tensor import Tensor
 from cnnctl.layers.base import (
     Builder,
@@ -18,6 +18,7 @@ from cnnctl.layers.base import (
     Learned,
     Margins,
     Misfit,
+    Name,
     Role,
     Width,
     dimensions,
@@ -34,6 +35,7 @@ class Linear(Learned):
 
     decays: ClassVar[bool] = True
     bias: bool | None = True
+    algorithm: Name | dict[Pass, Name] | None = None  # for every pass, or by pass; else tuned or by rule
 
     @property
     def roles(self) -> tuple[Role, ...]:
