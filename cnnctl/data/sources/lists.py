@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import re
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -29,6 +31,7 @@ SUFFIXES = (
     ".jp2",
 )
 LABEL_NAMES = ("label", "class", "category", "target")
+CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 
 
 @dataclass(frozen=True)
@@ -47,8 +50,9 @@ class Listing:
         for row in self.rows:
             if not row.cell(column):
                 raise self.mistake(row, f"the {what} is missing. Fill it in or remove the row.")
-            if "\n" in row.cells[column] or "\0" in row.cells[column]:
-                raise self.mistake(row, f"the {what} is not one line of text. Is a quotation mark left open?")
+            if control := CONTROL.search(row.cells[column]):
+                remedy = "Is a quotation mark left open?" if control[0] == "\n" else "Remove it."
+                raise self.mistake(row, f"the {what} holds the control character {control[0]!r}. {remedy}")
         return [row.cells[column] for row in self.rows]
 
     def mistake(self, row: Row, message: str) -> InputError:
@@ -100,7 +104,7 @@ def _file_column(path: Path, rows: list[Row]) -> int:
 def _listing(path: Path, rows: list[Row], files: int, label_names: Sequence[str]) -> Listing:
     """Above the first image there may be titles, and a header, which is known by its label column."""
     first = next(place for place, row in enumerate(rows) if _names_an_image(row.cell(files)))
-    wide = [place for place in range(first) if sum(map(bool, rows[place].cells)) > 1]
+    wide = [place for place in range(first) if len(rows[place].cells) > 1]
     wanted = {name.casefold() for name in label_names}
     headers = [place for place in wide if wanted & {cell.casefold() for cell in rows[place].cells}] or wide
     if len(headers) > 1:
@@ -124,7 +128,9 @@ def _label_column(listing: Listing, name: str | None, taken: set[int | None]) ->
         if (column := listing.column(name)) is None:
             raise InputError(f"{listing.path}: data.label: {unknown('column', name, listing.header)}")
         return column
-    free = [at for at in range(len(listing.header or listing.rows[0].cells)) if at not in taken]
+    free = [
+        at for at, title in enumerate(listing.header or listing.rows[0].cells) if title and at not in taken
+    ]
     candidates = [at for at in map(listing.column, LABEL_NAMES) if at is not None and at in free] or free
     if len(candidates) != 1:
         raise InputError(
@@ -137,9 +143,14 @@ def _label_column(listing: Listing, name: str | None, taken: set[int | None]) ->
 def _refuse_two_spellings(listing: Listing, names: list[str]) -> None:
     """Cat beside cat is a slip that would split a class. Single letters may well differ by case."""
     spellings: dict[str, str] = {}
-    for row, name in zip(listing.rows, names):
-        if len(name) > 1 and (earlier := spellings.setdefault(name.casefold(), name)) != name:
+    for row, name in zip(listing.rows, (unicodedata.normalize("NFC", name) for name in names)):
+        if len(name) > 1 and (earlier := spellings.setdefault(_gist(name), name)) != name:
             raise listing.mistake(row, f"the class {name!r} is spelt {earlier!r} above. Use one spelling.")
+
+
+def _gist(name: str) -> str:
+    """Without case, character width, spaces, invisible characters and a final full stop."""
+    return re.sub(r"[\s\u00ad\u200b\ufeff]|\.$", "", unicodedata.normalize("NFKC", name)).casefold()
 
 
 def _refuse_two_classes(listing: Listing, paths: list[str], names: list[str]) -> None:
