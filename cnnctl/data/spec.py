@@ -25,6 +25,8 @@ def locate(given: object) -> KnownName | Path:
 
 
 def _held_out(given: object) -> object:
+    if isinstance(given, str) and re.fullmatch(r"0?\.\d+", given):
+        given = float(given)  # as other quoted numbers are; a folder of that name is ./0.2
     if given in (None, "none", 0):
         return "none"
     if isinstance(given, int | float) and not 0 < given < 1:

@@ -206,3 +206,7 @@ def test_a_section_survives_being_dumped(settings):
         **{"train": "a", "size": 8, "augment": ["flip", {"type": "mixup", "alpha": 1}], **settings}
     )
     assert DataSpec(**spec.model_dump(mode="json")) == spec
+
+
+def test_a_quoted_fraction_is_no_path():
+    assert DataSpec(train="a", val="0.2").val == 0.2
