@@ -6,11 +6,26 @@ from collections.abc import Collection, Sequence
 
 from cnnctl.compiler.inlining import inlined
 from cnnctl.compiler.merging import merged
-from cnnctl.graph.ops import Op, pruned
+from cnnctl.graph.ops import Map, Op, pruned
 from cnnctl.graph.tensor import Tensor
 
 
 def fuse(ops: Sequence[Op], keep: Collection[Tensor], into_convolutions: bool) -> list[Op]:
     """Ops that still write all persistent tensors and those to `keep`."""
-    ops = pruned(inlined(pruned(ops, keep), keep, into_convolutions), keep)
+    ops = pruned(inlined(_hoisted(pruned(ops, keep)), keep, into_convolutions), keep)
     return pruned(merged(ops, into_convolutions), keep)
+
+
+def _hoisted(ops: Sequence[Op]) -> list[Op]:
+    """Per-channel maps of parameters first, so that none comes between a convolution and its epilogue."""
+    pending = {tensor.root for op in ops for tensor in op.writes}
+    early: list[Op] = []
+    late: list[Op] = []
+    for op in ops:
+        movable = isinstance(op, Map) and len(op.shape) == 1 and not any(t.root.persistent for t in op.writes)
+        if movable and pending.isdisjoint(tensor.root for tensor in op.reads):
+            early.append(op)
+            pending.difference_update(op.writes)
+        else:
+            late.append(op)
+    return early + late

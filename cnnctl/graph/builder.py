@@ -11,7 +11,7 @@ import numpy as np
 
 from cnnctl.graph.derivatives import load_gradients
 from cnnctl.graph.dtypes import DType, is_float
-from cnnctl.graph.expr import Expr, indices, rewrite, walk
+from cnnctl.graph.expr import Expr, const, indices, rewrite, walk
 from cnnctl.graph.ops import Map, Op, Reduction, Store
 from cnnctl.graph.tensor import Shape, Tensor
 
@@ -128,22 +128,41 @@ class Graph:
         if not store.reduce and store.value.op != "load":
             stored = store.target.over(shape)
             parts = dict(zip(parts, rewrite([*parts.values()], lambda e: stored if e is store.value else e)))
-        gradients: dict[Tensor, Tensor] = {}
-        maps: dict[Shape, list[Store]] = defaultdict(list)
-        for x in inputs:
-            if parts.get(x.over(shape)) is dy.over(shape) and x.shape == dy.shape == shape:
-                gradients[x] = dy
-            elif x.over(shape) in parts:
-                gradients[x] = self.tensor(x.shape, x.dtype)
-                reduce: Reduction | None = None if x.shape == shape else "sum"
-                maps[x.shape].append(Store(gradients[x], parts[x.over(shape)], reduce))
-        # One map where it can be: fusion favours tensors that have a single reader.
-        whole = maps.pop(shape, [])
-        for stores in list(maps.values()) or [[]]:
-            if whole or stores:
-                self.ops.append(Map(shape, (*whole, *stores), self.layer))
-            whole = []
+        wanted = {x: _factored(parts[x.over(shape)], x, shape) for x in inputs if x.over(shape) in parts}
+        sums = self._summed(shape, [(term, x.shape, x.dtype) for x, (term, _) in wanted.items()], dy)
+        gradients = {x: self._scaled(total, factor) for (x, (_, factor)), total in zip(wanted.items(), sums)}
         return [gradients.get(x) for x in inputs]
+
+    def _summed(self, shape: Shape, terms: list[tuple[Expr, Shape, DType]], dy: Tensor) -> list[Tensor]:
+        """Each formula summed to its shape, in one map where possible: fusion favours a single reader."""
+        tensors = {(dy.over(shape), shape, dy.dtype): dy} if dy.shape == shape else {}
+        maps: dict[Shape, list[Store]] = defaultdict(list)
+        for term, to, dtype in terms:
+            if (term, to, dtype) not in tensors:
+                tensors[term, to, dtype] = target = self.tensor(to, dtype)
+                maps[to].append(Store(target, term, None if to == shape else "sum"))
+        whole = maps.pop(shape, [])
+        first, *others = list(maps.values()) or [[]]
+        self.ops += [Map(shape, tuple(stores), self.layer) for stores in (whole + first, *others) if stores]
+        return [tensors[term] for term in terms]
+
+    def _scaled(self, x: Tensor, factor: Expr) -> Tensor:
+        return x if factor.is_const(1) else self.compute(x.shape, lambda *i: x.at(*i) * factor, x.dtype)
+
+
+def _factored(term: Expr, x: Tensor, shape: Shape) -> tuple[Expr, Expr]:
+    """What to sum for `x`'s gradient, and a factor over x's shape that can wait until after the sum.
+
+    The gradients of a normalisation's mean and bias then turn out to be one sum.
+    """
+    if x.shape != shape and term.op == "neg":
+        inner, factor = _factored(term.args[0], x, shape)
+        return inner, -factor
+    if x.shape != shape and term.op == "mul" and term.args[1].op == "load":
+        other = term.args[1].attr
+        if other.shape == x.shape and term.args[1] is other.over(shape):
+            return term.args[0], other.over(x.shape)
+    return term, const(1, term.dtype)
 
 
 def broadcast_shape(tensors: Sequence[Tensor]) -> Shape:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from cnnctl.graph.dtypes import DType
 from cnnctl.graph.expr import Expr, Value, as_index, evaluated_at, node, rebuilt, rewrite, walk
 from cnnctl.graph.tensor import Tensor, flat_offset
-from cnnctl.kernels.language import Kernel, Pointer, vector
+from cnnctl.kernels.language import Kernel, Pointer, resized, vector
 
 
 class Arguments:
@@ -31,23 +31,25 @@ class Arguments:
         result: Expr | None = None,
         lanes: int = 1,
         axis: int = -1,
+        width: int = 0,
     ) -> list[Expr]:
         """The formulas at `position`, which must lie inside their op's shape.
 
         With `lanes`, that many neighbours along `axis` come as a vector, or as a scalar if all are equal.
+        A larger `width` pads each vector with lanes that mean nothing, to fill a register.
         `result` is the value of a convolution, for its epilogue.
         """
         at = [as_index(i) for i in position]
         lane = node("lane", DType.index, bounds=(0, lanes - 1))
         if lanes > 1:
             at[axis] += lane
-        return _Evaluation(self, lane, lanes, result).values(evaluated_at(formulas, at))
+        return _Evaluation(self, lane, lanes, width or lanes, result).values(evaluated_at(formulas, at))
 
 
 class _Evaluation:
-    def __init__(self, arguments: Arguments, lane: Expr, lanes: int, result: Expr | None) -> None:
-        self.arguments, self.lane, self.lanes = arguments, lane, lanes
-        self.known = {lane: vector([as_index(i) for i in range(lanes)])}
+    def __init__(self, arguments: Arguments, lane: Expr, lanes: int, width: int, result: Expr | None) -> None:
+        self.arguments, self.lane, self.lanes, self.width = arguments, lane, lanes, width
+        self.known = {lane: vector([as_index(i) for i in range(width)])}
         if result is not None:
             self.known[node("result", result.dtype)] = result
 
@@ -68,9 +70,10 @@ class _Evaluation:
             return self.arguments.kernel.load(self.arguments[tensor] + self.values(fixed)[0], lanes)
 
         step = slope(offset, self.lane)
-        if step is not None and step in (0, 1):
-            return read(0, self.lanes if step else 1)
-        return vector([read(lane, 1) for lane in range(self.lanes)])
+        if step == 0:
+            return read(0, 1)
+        own = read(0, self.lanes) if step == 1 else vector([read(lane, 1) for lane in range(self.lanes)])
+        return resized(own, self.width)
 
 
 def slope(offset: Expr, variable: Expr) -> int | None:

@@ -215,3 +215,12 @@ def shuffle(a: Expr, b: Expr, picks: Sequence[int]) -> Expr:
 
 def vector(scalars: Sequence[Expr]) -> Expr:
     return node("vector", scalars[0].dtype, tuple(scalars), lanes=len(scalars))
+
+
+def resized(value: Expr, lanes: int) -> Expr:
+    """Cut to its first lanes, or grown with lanes that mean nothing."""
+    if value.lanes == lanes:
+        return value
+    if value.lanes == 1:
+        return vector([value] * lanes)
+    return shuffle(value, value, [min(lane, value.lanes - 1) for lane in range(lanes)])

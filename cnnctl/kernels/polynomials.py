@@ -22,6 +22,9 @@ ERF_NEAR = [1.12837917, -0.376126267, 0.112835947, -0.026854212, 5.18908742e-3, 
 ERF_FAR = [-1.84960551, -2.6389677, -0.843104742, -0.0415757404, 0.010077808, -2.05430096e-3,
            3.20239568e-4, -3.29608318e-5, 1.63715145e-6]
 # fmt: on
+# A minimax fit of tanh(x) / x on 0..9, as a quotient of polynomials in x * x.
+TANH_ABOVE = [1.0, 0.133839801, 0.00349899588, 2.06612592e-05, 1.34198172e-08]
+TANH_BELOW = [1.0, 0.467173016, 0.0258902056, 0.000329103804, 7.80472745e-07]
 
 
 def _horner(x: Expr, coefficients: Sequence[float]) -> Expr:
@@ -31,19 +34,15 @@ def _horner(x: Expr, coefficients: Sequence[float]) -> Expr:
     return total
 
 
-def _split_exp(x: Expr) -> tuple[Expr, Expr]:
-    """A power of two `p` and a small `q` such that exp(x) = p * (1 + q). At the ends p is 0 or infinite."""
+def exp(x: Expr) -> Expr:
+    """2**n * exp(r) with r small. At the ends of the clamp, the power's bits spell zero and infinity."""
     x = clamp(x, -88.0, 89.0)
     n = floor(x * (1 / math.log(2)) + 0.5)
     r = x - n * LN2_HIGH - n * LN2_LOW
     exponent = where(n.equals(n), n, 0).to(DType.int32)
-    power = bitcast((exponent + 127) << 23, DType.float32)
-    return power, r * _horner(r, [1 / math.factorial(i) for i in range(1, 8)])
-
-
-def exp(x: Expr) -> Expr:
-    power, rest = _split_exp(x)
-    return power * (1 + rest)
+    return bitcast((exponent + 127) << 23, DType.float32) * _horner(
+        r, [1 / math.factorial(i) for i in range(8)]
+    )
 
 
 def log(x: Expr) -> Expr:
@@ -58,9 +57,8 @@ def log(x: Expr) -> Expr:
 
 
 def tanh(x: Expr) -> Expr:
-    power, rest = _split_exp(2 * clamp(x, -10.0, 10.0))
-    expm1 = power * rest + (power - 1)
-    return expm1 / (expm1 + 2)
+    x = clamp(x, -9.0, 9.0)
+    return clamp(x * _horner(x * x, TANH_ABOVE) / _horner(x * x, TANH_BELOW), -1.0, 1.0)
 
 
 def erf(x: Expr) -> Expr:

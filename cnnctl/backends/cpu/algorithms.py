@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from dataclasses import asdict, replace
 
 from cnnctl.backends.base import Algorithm, Unsupported
@@ -12,6 +13,7 @@ from cnnctl.kernels.cpu.direct import Direct, DirectFilter
 from cnnctl.kernels.cpu.im2col import Im2col, Im2colFilter
 from cnnctl.kernels.cpu.loops import ceil_div, even_size
 from cnnctl.kernels.cpu.product import tile_widths
+from cnnctl.kernels.cpu.slabs import FEW_CHANNELS
 from cnnctl.kernels.cpu.slides import slides
 from cnnctl.kernels.cpu.target import Target
 from cnnctl.kernels.cpu.template import ConvTemplate, Knobs
@@ -40,13 +42,15 @@ def objection(conv: Conv, name: str) -> str | None:
         g.groups == g.in_channels == g.out_channels and math.prod(g.kernel) <= 81
     ):
         return "needs one filter per channel, of 81 taps at most"
-    if name not in ("direct", "1x1", "depthwise") and (g.groups > 1 or g.kernel == (1, 1)):
-        return "needs one group and a kernel larger than 1x1"
+    if name == "im2col" and g.groups > 1:
+        return "needs one group"
+    if name not in ("direct", "1x1", "depthwise") and g.kernel == (1, 1):
+        return "needs a kernel larger than 1x1"
     if name in ("im2col", "depthwise") and conv.kind == "backward_data":
         return "the stride is too large" if max(g.stride) > (1 if name == "im2col" else 4) else None
     if name in WINOGRAD_TILES:
-        if g.dilation != (1, 1) or max(g.stride) > 2:
-            return "needs no dilation and a stride of 2 at most"
+        if max(map(operator.mul, g.stride, g.dilation)) > 2 or (g.groups > 1 and g.filter_shape[2] < 4):
+            return "needs a stride or a dilation of 2 at most, and groups of 4 channels or more"
         if WINOGRAD_TILES[name] > min(map(largest_tile, slides(conv))):
             return "the kernel is too large for this tile"
     return None
@@ -55,6 +59,8 @@ def objection(conv: Conv, name: str) -> str | None:
 def template(conv: Conv, algorithm: Algorithm, target: Target, threads: int) -> ConvTemplate:
     if problem := objection(conv, algorithm.name):
         raise Unsupported(problem)
+    if unknown := dict(algorithm.knobs).keys() - asdict(Knobs(0)).keys():
+        raise Unsupported(f"it has no knob {', '.join(sorted(unknown))}")
     knobs = Knobs(**dict(algorithm.knobs)) if algorithm.knobs else Rules(conv, target).knobs(algorithm.name)
     return TEMPLATES[algorithm.name][conv.kind == "backward_filter"](conv, target, threads, knobs)
 
@@ -91,21 +97,34 @@ class Rules:
 
     def tile(self, name: str) -> tuple[int, int]:
         """A Winograd tile is one cell along an axis that it would not help."""
-        size = WINOGRAD_TILES.get(name, 1)
+        if name not in WINOGRAD_TILES:
+            return 1, 1
+        size = WINOGRAD_TILES[name]
         rows, columns = (
-            min(size, side) if s.kernel > s.stride else 1 for s, side in zip(self.slides, self.sides)
+            min(size * s.dilation, side) if s.kernel > s.stride else 1
+            for s, side in zip(self.slides, self.sides)
         )
         return rows, columns
 
     def cycles(self, name: str) -> float:
         """A rough estimate, at two multiply-adds of vectors per cycle."""
         g, tile = self.conv.geometry, self.tile(name)
-        sources, results = ceil_div(self.sources, self.lanes), ceil_div(self.results // g.groups, self.lanes)
+        # In vectors, for all groups together.
+        sources, results = (
+            g.groups * ceil_div(n // g.groups, self.lanes) for n in (self.sources, self.results)
+        )
+        terms = self.sources // g.groups * results
         if name not in WINOGRAD_TILES:
-            terms = self.cells(tile) * math.prod(g.kernel) * self.sources * results / 2
-            return terms * {"depthwise": 0, "im2col": 1.3}.get(name, 1.05)
-        per_cell = self.sources * results / 2 + 3 * (sources + results) + results
-        return products(self.slides, tile) * (self.cells(tile) * per_cell + 5 * self.sources * results)
+            return (
+                self.cells(tile)
+                * math.prod(g.kernel)
+                * terms
+                / 2
+                * {"depthwise": 0, "im2col": 1.3}.get(name, 1.05)
+            )
+        return products(self.slides, tile) * (
+            self.cells(tile) * (terms / 2 + 3 * sources + 4 * results) + 5 * terms
+        )
 
     def knobs(self, name: str) -> Knobs:
         g, vectors = self.conv.geometry, 1 if name == "depthwise" else self.widths[0]
@@ -118,7 +137,7 @@ class Rules:
         if name == "depthwise":
             return Knobs(max(fitting, 49))
         if self.conv.kind == "backward_filter":
-            return Knobs(max(128, min(fitting, 256)), vectors)
+            return Knobs(256 if self.sources <= FEW_CHANNELS else 128, vectors)
         depth = even_size(self.sources // g.groups, max(32, (32 << 10) // (taps * panel)), self.lanes)
         cells = max(100, min(fitting, 512))
         repack = self.cells((1, 1)) <= cells

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import signal
@@ -15,7 +16,6 @@ from typing import cast
 import llvmlite
 import llvmlite.binding as llvm
 
-import cnnctl
 from cnnctl.backends.cpu.codegen import compile_object, target_machine
 from cnnctl.cache import cache_folder, publish
 from cnnctl.kernels.cpu.recipe import Recipe
@@ -36,7 +36,7 @@ class Native:
 @functools.cache
 def generator_version() -> str:
     """Changes with any source file that kernels are made by, so a stale kernel is never used."""
-    package = Path(cnnctl.__file__).parent
+    package = Path(__file__).parents[2]
     files = sorted(
         path for room in ("graph", "kernels", "backends/cpu") for path in (package / room).rglob("*.py")
     )
@@ -87,7 +87,7 @@ class Library:
             jobs = [(name, head, pool.submit(compile_object, ir, self.target)) for name, head, ir in traced]
             for name, head, job in jobs:
                 entries[name] = entry = head + job.result()
-                publish(cache_folder("kernels") / name, hashlib.sha256(entry).digest() + entry)
+                _write(name, entry)
         for entry in entries.values():
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(entry[HEADER.size :]))
         self._engine.finalize_object()
@@ -115,8 +115,19 @@ def _source(recipe: Recipe, name: str) -> tuple[bytes, str]:
     return HEADER.pack(kernel.groups, scratch_layout(kernel)[1]), print_llvm(kernel, name)
 
 
+def _path(name: str) -> Path:
+    return cache_folder(f"kernels/cpu-{generator_version()}") / name
+
+
+def _write(name: str, entry: bytes) -> None:
+    with contextlib.suppress(OSError):  # a full or read-only cache only costs the next run some time
+        publish(_path(name), hashlib.sha256(entry).digest() + entry)
+
+
 def _read(name: str) -> bytes:
     """A cached kernel, or nothing if it is missing or damaged."""
-    path = cache_folder("kernels") / name
-    content = path.read_bytes() if path.exists() else b""
+    try:
+        content = _path(name).read_bytes()
+    except OSError:
+        return b""
     return content[32:] if hashlib.sha256(content[32:]).digest() == content[:32] else b""

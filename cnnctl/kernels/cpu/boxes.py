@@ -49,17 +49,19 @@ class Boxes:
 
 
 @functools.cache
-def cut(cells: Shape, limit: int, slides: tuple[Slide, Slide], tile: Pair, staging: float) -> Boxes:
+def cut(
+    cells: Shape, limit: int, slides: tuple[Slide, Slide], tile: Pair, staging: float, run: float
+) -> Boxes:
     """The boxes of at most `limit` cells that cost least. Here a cell is a `tile` of the slides' cells.
 
-    `staging` is the cost of staging a pixel, in units of a cell's. Halos and overhang both count.
+    In units of a cell's cost, `staging` is a staged pixel's and `run` that of a break in a row of cells.
     """
 
     def cost(extent: Shape) -> float:
         images, *sides = extent
         staged = images * math.prod(slide.span(n * m) for slide, n, m in zip(slides, sides, tile))
         runs = 1 if sides == list(cells[1:]) else images if sides[1] == cells[2] else images * sides[0]
-        loop_overheads = 4 * staging * runs + 0.03 * limit
+        loop_overheads = run * runs + 0.03 * limit
         return math.prod(map(ceil_div, cells, extent)) * (
             math.prod(extent) + staging * staged + loop_overheads
         )

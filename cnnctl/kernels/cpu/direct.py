@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from functools import cached_property
 
 from cnnctl.graph.expr import Expr, as_index
@@ -15,9 +14,8 @@ from cnnctl.kernels.cpu.map_pass import MapPass
 from cnnctl.kernels.cpu.product import Tile
 from cnnctl.kernels.cpu.recipe import Recipe
 from cnnctl.kernels.cpu.slabs import Slab
-from cnnctl.kernels.cpu.slides import Slide
 from cnnctl.kernels.cpu.template import Work
-from cnnctl.kernels.language import Kernel, Pointer
+from cnnctl.kernels.language import Pointer
 
 
 class Direct(MapPass):
@@ -50,18 +48,11 @@ class Direct(MapPass):
         # Where a row of taps is contiguous in both operands, it is one run. That is what few channels need.
         adjacent = not columns.backward and columns.dilation == 1
         joined = adjacent and depth == source.stride == self.filters.depth
-        for i, y in _meetings(tile.k, rows, phase[0]):
-            for j, x in [(as_index(0), as_index(0))] if joined else _meetings(tile.k, columns, phase[1]):
+        for i, y in rows.meetings(tile.k, phase[0]):
+            for j, x in [(as_index(0), as_index(0))] if joined else columns.meetings(tile.k, phase[1]):
                 b = block + (i * columns.kernel + j) * self.filters.plane
                 window = [pixel + source.at(0, y, x).offset for pixel in a]
                 tile.multiply(window, 1, b, self.panel, depth * columns.kernel if joined else depth)
-
-
-def _meetings(k: Kernel, slide: Slide, phase: Expr) -> Iterator[tuple[Expr, Expr]]:
-    with k.loop(slide.kernel) as tap:
-        meets, pixel = slide.meeting(phase, tap)
-        with k.when(meets):
-            yield tap, pixel
 
 
 class DirectFilter(FilterPass):

@@ -26,7 +26,7 @@ class FilterPass(ConvTemplate):
     def __init__(self, conv: Conv, target: Target, threads: int, knobs: Knobs) -> None:
         super().__init__(conv, target, threads, knobs)
         gradient = conv.stores[0].target
-        # A share must sum enough pixels to pay for writing its gradient out, and more if that leaves the cache.
+        # A share must sum enough pixels to pay for writing its gradient, and more if that leaves the cache.
         pixels = math.prod(self.result_shape[:3]) // (128 if gradient.nbytes <= 1 << 18 else 768)
         self.shares = self.boxes.shares(max(1, min(self.most_shares, pixels // math.prod(self.tile))))
         self.source_block, self.block = self._blocks()

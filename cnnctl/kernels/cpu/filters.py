@@ -13,9 +13,9 @@ from cnnctl.kernels.cpu.recipe import Recipe
 from cnnctl.kernels.cpu.slabs import spaced
 from cnnctl.kernels.cpu.template import Work
 from cnnctl.kernels.cpu.transforms import TileTransform
-from cnnctl.kernels.cpu.vectors import resized, transposed
+from cnnctl.kernels.cpu.vectors import transposed
 from cnnctl.kernels.formulas import Arguments
-from cnnctl.kernels.language import Kernel, Pointer
+from cnnctl.kernels.language import Kernel, Pointer, resized
 
 
 class Filters:

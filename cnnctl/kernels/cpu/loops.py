@@ -7,9 +7,10 @@ is traced once for the whole pieces and once more for an odd one at the end.
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 
-from cnnctl.graph.expr import Expr, Value, as_index
+from cnnctl.graph.expr import Expr, Value, as_index, index, walk
 from cnnctl.graph.maths import minimum
 from cnnctl.kernels.language import Kernel
 
@@ -44,6 +45,24 @@ def pieces(
     if whole < total:
         with k.when(start + length > whole):
             yield whole - start, total - whole
+
+
+def segments(
+    k: Kernel, formulas: Sequence[Expr], axis: int, size: int, lanes: int
+) -> Iterator[tuple[Expr, int]]:
+    """Pieces along a whole axis that never straddle a constant which the formulas compare it with.
+
+    Within a segment such comparisons fold away, so the parts of a concatenation load whole vectors.
+    """
+    cuts, along = {0, size}, index(axis, size)
+    for expr in walk(formulas):
+        if expr.op in ("lt", "le") and along in expr.args:
+            on_left = expr.args[0] is along
+            if (other := expr.args[on_left]).op == "const":
+                cuts.add(other.attr + ((expr.op == "le") == on_left))
+    for start, stop in itertools.pairwise(sorted(cuts)):
+        for i, width in pieces(k, stop - start, lanes):
+            yield i + start, width
 
 
 def even_pieces(k: Kernel, total: int, limit: int) -> Iterator[tuple[Expr, int]]:

@@ -7,7 +7,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 
 from cnnctl.graph.expr import as_index
-from cnnctl.graph.ops import Conv, Map, Store
+from cnnctl.graph.ops import Conv
 from cnnctl.graph.tensor import Tensor, unravel
 from cnnctl.kernels.cpu.lookahead import streamed
 from cnnctl.kernels.cpu.loops import ceil_div, even_size
@@ -15,9 +15,9 @@ from cnnctl.kernels.cpu.recipe import Recipe
 from cnnctl.kernels.cpu.slabs import Channels
 from cnnctl.kernels.cpu.target import Target
 from cnnctl.kernels.cpu.template import ConvTemplate, Knobs, Work
+from cnnctl.kernels.cpu.totals import Totals, partial_results_of
 from cnnctl.kernels.formulas import Arguments
 from cnnctl.kernels.language import Kernel
-from cnnctl.kernels.reductions import neutral, partial_results
 
 
 class MapPass(ConvTemplate):
@@ -27,11 +27,7 @@ class MapPass(ConvTemplate):
         self.shares = self.boxes.shares(self.most_shares)
         blocks = self.blocks_wanted() if self.groups == 1 else 1
         self.block = even_size(self.results, ceil_div(self.results, blocks), self.panel)
-        self.parts: dict[Store, Tensor] = {}
-        self.finish: list[Map] = []
-        if sums := [store for store in conv.stores if store.reduce]:
-            parts, self.finish = partial_results(sums, (self.shares, self.results), conv.layer)
-            self.parts = dict(zip(sums, parts))
+        self.parts, self.finish = partial_results_of(conv.epilogue, (self.shares, self.results))
 
     def preparations(self) -> list[Recipe]:
         """Kernels to run first. What they write is among the main kernel's arguments."""
@@ -52,10 +48,7 @@ class MapPass(ConvTemplate):
         k = Kernel(math.prod(grid))
         args, (share, block) = Arguments(k, tensors), unravel(k.group, grid)
         results = Channels(self.results, block * self.block, self.block)
-        totals = {store: args.element(part, (share, results.start)) for store, part in self.parts.items()}
-        for store, total in totals.items():
-            for c, lanes in results.pieces(k, self.lanes):
-                k.store(total + c, neutral(store), lanes)
+        totals = Totals(args, self.parts, self.block, self.lanes)
         written = [store.target for store in epilogue.stores if not store.reduce]
         for _, box in self.boxes.of_share(k, share, self.shares):
             work = self.staged(args, box, Channels(self.sources, as_index(0), self.sources), results)
@@ -63,4 +56,6 @@ class MapPass(ConvTemplate):
             work.result.announce(work.product.ahead, drained, self.result_corner(box))
             self.core(work)
             work.result.drain(args, epilogue, self.result_corner(box), totals)
+        for c, lanes in results.pieces(k, self.lanes):
+            totals.write(c, (share, results.start + c), lanes)
         return k

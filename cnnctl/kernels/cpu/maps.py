@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 from cnnctl.graph.dtypes import DType
-from cnnctl.graph.expr import Expr, Value, index, walk
+from cnnctl.graph.expr import Expr, Value
 from cnnctl.graph.ops import Map, Store
-from cnnctl.graph.tensor import Shape, Tensor, unravel
-from cnnctl.kernels.cpu.loops import ceil_div, clipped, even_size, nest, pieces
+from cnnctl.graph.tensor import Shape, flat_offset, unravel
+from cnnctl.kernels.cpu.loops import ceil_div, clipped, even_size, nest, pieces, round_up
 from cnnctl.kernels.cpu.recipe import Recipe
 from cnnctl.kernels.cpu.target import Target
+from cnnctl.kernels.cpu.totals import Totals, partial_results_of, sweep, write_stores
 from cnnctl.kernels.cpu.vectors import folded
 from cnnctl.kernels.formulas import Arguments
-from cnnctl.kernels.language import Kernel, Pointer
-from cnnctl.kernels.reductions import combine, neutral, partial_results
+from cnnctl.kernels.language import Kernel
+from cnnctl.kernels.reductions import combine, neutral
+
+T = TypeVar("T")
 
 SMALLEST_CHUNK = 1 << 13  # elements; less work than this does not pay for handing it to a thread
 MOST_CHUNKS = 128
@@ -30,48 +33,24 @@ def map_recipes(op: Map, target: Target) -> list[Recipe]:
     return [recipe, *(later for finish in template.finish for later in map_recipes(finish, target))]
 
 
-def write_stores(
-    args: Arguments,
-    op: Map,
-    position: Sequence[Expr],
-    lanes: int,
-    accumulate: Callable[[Store, Expr], None],
-    result: Expr | None = None,
-    axis: int = -1,
-) -> None:
-    """One vector's worth of a map. Reduced values go to `accumulate`."""
-    for store, value in zip(op.stores, args.evaluate(op.formulas, position, result, lanes, axis)):
-        if store.reduce:
-            accumulate(store, value)
-        else:
-            args.kernel.store(args.element(store.target, position), value, lanes)
-
-
-def accumulate_at(k: Kernel, total: Pointer, store: Store, value: Expr, lanes: int) -> None:
-    k.store(total, combine(store, k.load(total, lanes), value), lanes)
-
-
 class _MapTemplate:
     """Each chunk is a box, which reduces into its own part of the partial results."""
 
     def __init__(self, op: Map, target: Target) -> None:
-        self.op, self.shape = op, op.shape or (1,)
-        self.lanes = target.lanes(DType.float32)
+        self.op, self.shape, self.lanes = op, op.shape or (1,), target.lanes(DType.float32)
         self.axis = max((axis for axis, size in enumerate(self.shape) if size > 1), default=0)
         self.reduced = [kept < size for kept, size in zip(op.reduced_shape or self.shape, self.shape)]
         self.box = self._chunk_box()
         self.grid = tuple(map(ceil_div, self.shape, self.box))
-        self.sums = [store for store in op.stores if store.reduce]
-        self.parts: dict[Store, Tensor] = {}
-        self.finish: list[Map] = []
-        if self.sums:
-            shape = tuple(
-                n if reduced else size for n, size, reduced in zip(self.grid, self.shape, self.reduced)
-            )
-            parts, self.finish = partial_results(self.sums, shape, op.layer)
-            self.parts = dict(zip(self.sums, parts))
+        self.width = self.lanes if self.shape[self.axis] > 1 else 1
+        padded = [round_up(n, self.width) if axis == self.axis else n for axis, n in enumerate(self.box)]
+        self.kept = self._merged([1] * len(padded), padded)
+        self.parts, self.finish = partial_results_of(op, self._merged(self.grid, self.shape))
         self.writes = [self.parts.get(store, store.target) for store in op.stores]
         self.tensors = list(dict.fromkeys(op.reads + self.writes))
+
+    def _merged(self, if_reduced: Sequence[T], if_kept: Sequence[T]) -> tuple[T, ...]:
+        return tuple(a if reduced else b for a, b, reduced in zip(if_reduced, if_kept, self.reduced))
 
     def _chunk_box(self) -> Shape:
         """Cuts the outermost axes, so that a chunk is contiguous."""
@@ -80,9 +59,8 @@ class _MapTemplate:
         terms = math.prod(size for size, reduced in zip(self.shape, self.reduced) if reduced)
         for axis in range(self.axis + 1):
             if math.prod(box) > budget and not (self.reduced[axis] and terms <= SHORT_REDUCTION):
-                least = (
-                    2 if self.reduced[axis] and terms == box[axis] else 1
-                )  # or the finish would not shrink
+                # A chunk sums at least two terms, or the finishing map would be no smaller.
+                least = 2 if self.reduced[axis] and terms == box[axis] else 1
                 limit = max(least, budget * box[axis] // math.prod(box))
                 box[axis] = even_size(box[axis], limit, 64 if axis == self.axis else 1)
         return tuple(box)
@@ -92,81 +70,62 @@ class _MapTemplate:
         args, cell = Arguments(k, self.tensors), unravel(k.group, self.grid)
         origin = [i * extent for i, extent in zip(cell, self.box)]
         extents = list(map(clipped, self.box, origin, self.shape))
-
-        def total(store: Store, position: Sequence[Expr]) -> Pointer:
-            own = [i if reduced else p for i, p, reduced in zip(cell, position, self.reduced)]
-            return args.element(self.parts[store], own)
-
-        kept = [1 if reduced else extent for extent, reduced in zip(extents, self.reduced)]
-        for position, lanes in self._vectors(k, origin, kept) if self.sums else ():
-            for store in self.sums:
-                k.store(total(store, position), neutral(store), lanes)
+        totals = Totals(args, self.parts, math.prod(self.kept), self.lanes)
         if self.reduced[self.axis]:
-            self._reduce_rows(args, origin, extents, total)
+            self._reduce_rows(args, origin, extents, totals)
         else:
-            for position, lanes in self._vectors(k, origin, extents):
-                self._write(
-                    args,
-                    position,
-                    lanes,
-                    lambda s, v, p=position, n=lanes: accumulate_at(k, total(s, p), s, v, n),
-                )
+            for local, lanes in self._vectors(k, origin, extents):
+                totals.add(self._slot(local), self._write(args, origin, local, lanes), self.width)
+        if self.parts:
+            for local, lanes in self._vectors(k, origin, self._merged([1] * len(extents), extents)):
+                totals.write(self._slot(local), self._merged(cell, _sum(origin, local)), lanes)
         return k
 
+    def _slot(self, local: Sequence[Value]) -> Expr:
+        return flat_offset(self.kept, self._merged([0] * len(local), local))
+
     def _write(
-        self, args: Arguments, position: list[Expr], lanes: int, accumulate: Callable[..., None]
-    ) -> None:
-        write_stores(args, self.op, position, lanes, accumulate, axis=self.axis)
+        self, args: Arguments, origin: list[Expr], local: list[Value], lanes: int
+    ) -> dict[Store, Expr]:
+        return write_stores(
+            args,
+            self.op,
+            _sum(origin, local),
+            lanes,
+            lanes if self.reduced[self.axis] else self.width,
+            axis=self.axis,
+        )
+
+    def _local(self, outer: Sequence[Value], along: Value) -> list[Value]:
+        return [*outer, along, *[0] * (len(self.shape) - self.axis - 1)]
 
     def _vectors(
-        self, k: Kernel, origin: list[Expr], extents: list[Value]
-    ) -> Iterator[tuple[list[Expr], int]]:
-        with nest(k, extents[: self.axis]) as outer:
-            row = [start + i for start, i in zip(origin, outer)]
-            along = [(origin[self.axis], 1)] if self.reduced[self.axis] else self._along(k, origin[self.axis])
-            for i, lanes in along:
-                yield [*row, i, *origin[self.axis + 1 :]], lanes
-
-    def _along(self, k: Kernel, start: Expr) -> Iterator[tuple[Expr, int]]:
+        self, k: Kernel, origin: list[Expr], extents: Sequence[Value]
+    ) -> Iterator[tuple[list[Value], int]]:
         size, extent = self.shape[self.axis], self.box[self.axis]
-        if extent == size:
-            return segments(k, self.op.formulas, self.axis, size, self.lanes)
-        return ((start + i, lanes) for i, lanes in pieces(k, size, self.lanes, start, extent))
+        with nest(k, extents[: self.axis]) as outer:
+            if self.reduced[self.axis]:
+                yield self._local(outer, 0), 1
+            elif extent == size:
+                for i, lanes in sweep(k, self.op, self.axis, size, self.lanes):
+                    yield self._local(outer, i), lanes
+            else:
+                for i, lanes in pieces(k, size, self.lanes, origin[self.axis], extent):
+                    yield self._local(outer, i), lanes
 
-    def _reduce_rows(
-        self, args: Arguments, origin: list[Expr], extents: list[Value], total: Callable[..., Pointer]
-    ) -> None:
+    def _reduce_rows(self, args: Arguments, origin: list[Expr], extents: list[Value], totals: Totals) -> None:
         """Along the vector axis, sums stay in registers, one set for each width of vector."""
         k, size = args.kernel, self.shape[self.axis]
         widths = sorted({min(size, self.lanes), size % self.lanes} - {0})
         with nest(k, extents[: self.axis]) as outer:
-            position = [*(start + i for start, i in zip(origin, outer)), *origin[self.axis :]]
-            sums = {
-                (store, lanes): k.variable(neutral(store), lanes) for store in self.sums for lanes in widths
-            }
+            sums = {(s, lanes): k.variable(neutral(s), lanes) for s in self.parts for lanes in widths}
             for i, lanes in pieces(k, size, self.lanes, origin[self.axis], self.box[self.axis]):
-                at = [p + i if axis == self.axis else p for axis, p in enumerate(position)]
-                self._write(
-                    args, at, lanes, lambda s, v, n=lanes: k.set(sums[s, n], combine(s, k.get(sums[s, n]), v))
-                )
+                for store, value in self._write(args, origin, self._local(outer, i), lanes).items():
+                    k.set(sums[store, lanes], combine(store, k.get(sums[store, lanes]), value))
             for (store, _), variable in sums.items():
                 row = folded(k.get(variable), functools.partial(combine, store))
-                accumulate_at(k, total(store, position), store, row, 1)
+                totals.add(self._slot(self._local(outer, 0)), {store: row}, 1)
 
 
-def segments(
-    k: Kernel, formulas: Sequence[Expr], axis: int, size: int, lanes: int
-) -> Iterator[tuple[Expr, int]]:
-    """Vectors along a whole axis that never straddle a constant which the formulas compare it with.
-
-    Within a segment such comparisons fold away, so the parts of a concatenation load whole vectors.
-    """
-    cuts = {0, size}
-    for expr in walk(formulas):
-        if expr.op in ("lt", "le") and index(axis, size) in expr.args:
-            other = expr.args[expr.args[0] is index(axis, size)]
-            if other.op == "const":
-                cuts.add(other.attr + ((expr.op == "le") == (other is expr.args[1])))
-    for start, stop in itertools.pairwise(sorted(cuts)):
-        for i, width in pieces(k, stop - start, lanes):
-            yield i + start, width
+def _sum(origin: Sequence[Expr], local: Sequence[Value]) -> list[Expr]:
+    return [start + i for start, i in zip(origin, local)]

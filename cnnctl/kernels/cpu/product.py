@@ -14,6 +14,7 @@ from cnnctl.kernels.cpu.target import CACHE_LINE, Target
 from cnnctl.kernels.cpu.vectors import write_sums
 from cnnctl.kernels.language import Kernel, Pointer
 
+SHORT_RUN = 10  # terms; fewer are unrolled, and would not pay for working out what to prefetch
 MOST_ROWS = 12
 MOST_SCATTERED_ROWS = 8  # rows that are not evenly spaced each need an address register
 
@@ -81,8 +82,8 @@ class Tile:
 
     def multiply(self, a: Sequence[Pointer], a_step: int, b: Pointer, b_step: int, depth: int) -> None:
         """Add `depth` terms. `a` gives each row's first element."""
-        streams = self.ahead.advance(depth)
-        for start, count in pieces(self.k, depth, depth if depth <= 4 else 2):
+        streams = self.ahead.advance(depth) if depth >= SHORT_RUN else []
+        for start, count in pieces(self.k, depth, depth if depth < SHORT_RUN else 2):
             for stream, rate in streams:
                 for line in range(0, rate * count, CACHE_LINE // stream.array.dtype.itemsize):
                     self.k.prefetch(stream + start * rate + line)

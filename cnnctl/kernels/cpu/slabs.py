@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from cnnctl.graph.dtypes import DType
 from cnnctl.graph.expr import Expr, Value
-from cnnctl.graph.ops import Map, Pair, Store
+from cnnctl.graph.ops import Map, Pair
 from cnnctl.graph.tensor import Shape, Tensor, flat_offset
 from cnnctl.kernels.cpu.lattice import Lattice
 from cnnctl.kernels.cpu.lookahead import Lookahead
-from cnnctl.kernels.cpu.loops import clipped, nest, pieces
-from cnnctl.kernels.cpu.maps import accumulate_at, segments, write_stores
+from cnnctl.kernels.cpu.loops import clipped, nest, pieces, round_up, segments
 from cnnctl.kernels.cpu.target import CACHE_LINE
+from cnnctl.kernels.cpu.totals import Totals, sweep, write_stores
 from cnnctl.kernels.formulas import Arguments
-from cnnctl.kernels.language import Kernel, Pointer
+from cnnctl.kernels.language import Kernel, Pointer, resized
+
+FEW_CHANNELS = 4
 
 
 def spaced(count: int, dtype: DType) -> int:
@@ -35,12 +37,9 @@ class Channels:
     def pieces(self, k: Kernel, size: int) -> Iterator[tuple[Expr, int]]:
         return pieces(k, self.total, size, self.start, self.length)
 
-    def vectors(self, k: Kernel, formulas: Sequence[Expr], lanes: int) -> Iterator[tuple[Expr, int]]:
-        return (
-            segments(k, formulas, 3, self.total, lanes)
-            if self.length == self.total
-            else self.pieces(k, lanes)
-        )
+    @property
+    def is_whole(self) -> bool:
+        return self.length == self.total
 
 
 class Slab:
@@ -48,7 +47,9 @@ class Slab:
 
     def __init__(self, k: Kernel, extent: Shape, channels: Channels, dtype: DType, lanes: int) -> None:
         self.k, self.extent, self.channels, self.lanes = k, extent, channels, lanes
-        self.stride = spaced(channels.length, dtype)
+        # Whole, aligned vectors, but for a first layer's few channels, which are better packed.
+        self.unit = lanes if channels.length > FEW_CHANNELS else 1
+        self.stride = spaced(round_up(channels.length, self.unit), dtype)
         self.start = k.array("shared", dtype, math.prod(extent) * self.stride + lanes)
 
     def at(self, image: Value, row: Value, column: Value) -> Pointer:
@@ -75,24 +76,23 @@ class Slab:
             pixel = [start + i * step for start, i, step in zip(origin, local, (1, *pitch))]
             n, y, x = ((i >= 0) & (i < size) for i, size in zip(pixel, shape))
             with k.when(n & y & x):
-                for c, lanes in channels.vectors(k, [formula], self.lanes):
-                    (value,) = args.evaluate([formula], [*pixel, channels.start + c], lanes=lanes)
-                    k.store(self.at(*local) + c, value, lanes)
+                whole = segments(k, [formula], 3, channels.total, self.lanes)
+                for c, lanes in whole if channels.is_whole else channels.pieces(k, self.lanes):
+                    (value,) = args.evaluate(
+                        [formula], [*pixel, channels.start + c], lanes=lanes, width=self.lanes
+                    )
+                    k.store(self.at(*local) + c, resized(value, max(lanes, self.unit)))
             with k.when(~(n & y & x)):
                 for c, lanes in channels.pieces(k, self.lanes):
-                    k.store(self.at(*local) + c, 0, lanes)
+                    k.store(self.at(*local) + c, 0, max(lanes, self.unit))
 
-    def drain(
-        self, args: Arguments, epilogue: Map, origin: Sequence[Expr], totals: Mapping[Store, Pointer]
-    ) -> None:
-        """Run the epilogue on the part that lies inside its shape. `totals` hold this slab's channels."""
+    def drain(self, args: Arguments, epilogue: Map, origin: Sequence[Expr], totals: Totals) -> None:
+        """Run the epilogue on the part that lies inside its shape."""
         k, channels = self.k, self.channels
         with k.routine(), nest(k, list(map(clipped, self.extent, origin, epilogue.shape))) as local:
             pixel = [start + i for start, i in zip(origin, local)]
-            for c, lanes in channels.vectors(k, epilogue.formulas, self.lanes):
-
-                def accumulate(store: Store, value: Expr, c: Expr = c, lanes: int = lanes) -> None:
-                    accumulate_at(k, totals[store] + c, store, value, lanes)
-
-                result = k.load(self.at(*local) + c, lanes)
-                write_stores(args, epilogue, [*pixel, channels.start + c], lanes, accumulate, result)
+            whole = sweep(k, epilogue, 3, channels.total, self.lanes)
+            for c, lanes in whole if channels.is_whole else channels.pieces(k, self.lanes):
+                result = k.load(self.at(*local) + c, self.lanes)
+                values = write_stores(args, epilogue, [*pixel, channels.start + c], lanes, self.lanes, result)
+                totals.add(c, values, self.lanes)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from cnnctl.graph.expr import Expr, as_index
 from cnnctl.graph.ops import Conv
+from cnnctl.kernels.language import Kernel
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,13 @@ class Slide:
             return phase.equals(0), tap * self.dilation
         shifted = phase + (self.padding + (1 - self.first) * self.stride) - tap * self.dilation
         return (shifted % self.stride).equals(0), shifted // self.stride - 1
+
+    def meetings(self, k: Kernel, phase: Expr) -> Iterator[tuple[Expr, Expr]]:
+        """Loops over the taps that contribute to a phase. Gives each with its pixel."""
+        with k.loop(self.kernel) as tap:
+            meets, pixel = self.meeting(phase, tap)
+            with k.when(meets):
+                yield tap, pixel
 
     @functools.cache  # noqa: B019 - there are few distinct slides
     def taps(self) -> list[tuple[int, int, int]]:

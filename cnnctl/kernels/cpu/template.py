@@ -7,12 +7,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from cnnctl.graph.expr import Expr, as_index
+from cnnctl.graph.expr import Expr
 from cnnctl.graph.ops import Conv, Map, Pair
 from cnnctl.graph.tensor import Tensor
 from cnnctl.kernels.cpu.boxes import cut
 from cnnctl.kernels.cpu.lookahead import Lookahead, streamed
-from cnnctl.kernels.cpu.loops import ceil_div
+from cnnctl.kernels.cpu.loops import ceil_div, pieces
 from cnnctl.kernels.cpu.maps import map_recipes
 from cnnctl.kernels.cpu.product import Product, tile_rows
 from cnnctl.kernels.cpu.recipe import Recipe
@@ -24,7 +24,8 @@ from cnnctl.kernels.language import Kernel
 
 MOST_SHARES = 64
 LEAST_SHARE = 1 << 20  # floating-point operations
-STAGING_FLOPS = 40  # what could have been computed in the time that staging an element takes
+# What could have been computed in the time that it takes to stage an element, and to start on a run of them.
+STAGING_FLOPS, RUN_FLOPS = 25, 3000
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class Work:
 class ConvTemplate(ABC):
     """A chunk is one share of the boxes and one block of channels.
 
-    The source and the result are the feature maps on either side of the slides. The filter gradient reads both.
+    The source and the result are the maps on either side of the slides. The filter gradient reads both.
     """
 
     shares: int
@@ -71,8 +72,13 @@ class ConvTemplate(ABC):
         self.steps: Pair = (knobs.rows * self.slides[0].step, knobs.columns * self.slides[1].step)
         self.yields: Pair = (knobs.rows * self.slides[0].phases, knobs.columns * self.slides[1].phases)
         cells = (self.result_shape[0], *map(ceil_div, self.result_shape[1:3], self.yields))
-        per_cell = (conv.geometry.flops / STAGING_FLOPS + 2 * math.prod(self.result_shape)) / math.prod(cells)
-        self.boxes = cut(cells, knobs.cells, self.slides, self.tile, self.sources / per_cell)
+        flops = 2 * self.planes * self.sources // self.groups * self.results
+        per_cell = flops + 2 * STAGING_FLOPS * math.prod(self.yields) * self.results
+        costs = (
+            STAGING_FLOPS * self.sources / per_cell,
+            RUN_FLOPS * (self.steps[0] + self.yields[0]) / per_cell,
+        )
+        self.boxes = cut(cells, knobs.cells, self.slides, self.tile, *costs)
         self.most_shares = min(MOST_SHARES, ceil_div(conv.geometry.flops, LEAST_SHARE))
 
     @property
@@ -104,12 +110,15 @@ class ConvTemplate(ABC):
         return 1 if self.conv.geometry.flops < 4 * LEAST_SHARE else min(range(1, self.threads + 1), key=cost)
 
     def panels(self, work: Work) -> Iterator[tuple[Expr, Expr, int]]:
-        """Loops over a chunk's panels. Gives the group, the offset in the group's results, and the width."""
-        each = self.results // self.groups
-        own = work.result.channels if self.groups == 1 else Channels(each, as_index(0), each)
         with work.k.loop(self.groups) as group:
-            for offset, width in own.pieces(work.k, self.panel):
+            for offset, width in self.group_panels(work):
                 yield group, offset, width
+
+    def group_panels(self, work: Work) -> Iterator[tuple[Expr, int]]:
+        """Loops over a chunk's panels in one group. Gives the offset among those results, and the width."""
+        if self.groups == 1:
+            return work.result.channels.pieces(work.k, self.panel)
+        return pieces(work.k, self.results // self.groups, self.panel)
 
     def source_corner(self, box: Expr) -> list[Expr]:
         image, *cell = self.boxes.corner(box)

@@ -7,6 +7,7 @@ come from evaluating polynomials at a few points and at infinity.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -50,14 +51,19 @@ def products(slides: Sequence[Slide], tile: Sequence[int]) -> int:
 
 @functools.cache
 def scheme(slide: Slide, cells: int) -> Scheme:
-    """For a tile of so many cells. A stride splits the taps into strands, each an unstrided correlation."""
+    """For a tile of so many cells, as a sum of plain correlations.
+
+    A stride splits the taps into strands. A dilation, which must come without one, interleaves the cells.
+    """
     sources, filters, results = [], [], []
-    for (phase, _), strand in _strands(slide).items():
-        own = _correlation(cells, len(strand))
-        window = strand[0][0] + slide.step * np.arange(cells + len(strand) - 1)
-        sources.append(own.sources @ np.eye(slide.span(cells))[window])
-        filters.append(own.filters @ np.eye(slide.kernel)[[tap for _, tap in strand]])
-        results.append(np.eye(cells * slide.phases)[:, phase :: slide.phases] @ own.results)
+    weave = slide.dilation if slide.kernel > 1 else 1
+    for ((phase, _), strand), first in itertools.product(_strands(slide).items(), range(min(weave, cells))):
+        own = np.arange(first, cells, weave)
+        plain = _correlation(len(own), len(strand))
+        window = strand[0][0] + slide.step * (first + weave * np.arange(len(own) + len(strand) - 1))
+        sources.append(plain.sources @ np.eye(slide.span(cells))[window])
+        filters.append(plain.filters @ np.eye(slide.kernel)[[tap for _, tap in strand]])
+        results.append(np.eye(cells * slide.phases)[:, own * slide.phases + phase] @ plain.results)
     return Scheme(np.vstack(sources), np.vstack(filters), np.hstack(results))
 
 

@@ -5,16 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from cnnctl.graph.expr import Expr
-from cnnctl.kernels.language import Kernel, Pointer, Variable, shuffle, vector
-
-
-def resized(value: Expr, lanes: int) -> Expr:
-    """Cut to its first lanes, or grown with lanes that mean nothing."""
-    if value.lanes == lanes:
-        return value
-    if value.lanes == 1:
-        return vector([value] * lanes)
-    return shuffle(value, value, [min(lane, value.lanes - 1) for lane in range(lanes)])
+from cnnctl.kernels.language import Kernel, Pointer, Variable, resized, shuffle
 
 
 def write_sums(k: Kernel, sums: Sequence[tuple[Pointer, Variable, int]], adding: Expr) -> None:

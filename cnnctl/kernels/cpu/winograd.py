@@ -81,18 +81,21 @@ class Winograd(_Tiled, MapPass):
         for group, offset, width in self.panels(work):
             for first, depth, block in self.filters.blocks(work, group, offset, width):
                 with k.loop(self.planes) as plane:
-                    a = spaced_rows(windows.at(plane, 0) + first, count, windows.row)
+                    a = spaced_rows(
+                        windows.at(plane, 0) + group * self.filters.sources + first, count, windows.row
+                    )
                     b = spaced_rows(block + plane * self.filters.plane, depth, self.panel)
                     c = spaced_rows(sums.at(plane, 0), count, sums.row)
                     work.product.run(a, b, c, round_up(width, self.lanes), adding=first > 0)
-            self._transform_back(sums, work.result, offset, width)
+            self._transform_back(sums, work.result, group * self.filters.results + offset, width)
 
     def _transform_back(self, sums: _Planes, result: Slab, offset: Expr, width: int) -> None:
-        transform = self.transform(lambda s: s.results)
+        k, transform = result.k, self.transform(lambda s: s.results)
         for tile, corner in self.tiles(result, self.yields):
-            for c, lanes in pieces(result.k, width, self.lanes):
+            for c, lanes in pieces(k, width, self.lanes):
                 source = transform.from_planes(sums.at(0, tile) + c, sums.stride)
-                transform.apply(result.k, source, _pixels(result, corner + offset + c), lanes)
+                whole = max(lanes, result.unit) if self.groups == 1 else lanes
+                transform.apply(k, source, _pixels(result, corner + offset + c), whole)
 
 
 class WinogradFilter(_Tiled, FilterPass):
@@ -102,31 +105,37 @@ class WinogradFilter(_Tiled, FilterPass):
     """
 
     def core(self, work: Work, gradient: Pointer, adding: Expr) -> None:
-        k, count, depth = work.k, self.boxes.cells, min(self.knobs.depth, self.source_block)
-        windows, sums = _Planes(self, k, count, depth), _Planes(self, k, depth, self.panel)
-        panels = self._transform_results(work.result)
-        for first, channels in pieces(k, self.source_block, depth):
-            self.transform_sources(work.source, first, channels, windows)
-            for _, offset, width in self.panels(work):
-                with k.loop(self.planes) as plane:
-                    a = spaced_rows(windows.at(plane, 0), channels, 1)
-                    b = spaced_rows(panels.at(plane, offset // self.panel * count), count, panels.row)
-                    c = spaced_rows(sums.at(plane, 0), channels, sums.row)
-                    work.product.run(a, b, c, round_up(width, self.lanes), windows.row)
-                self._transform_back(
-                    k, sums, gradient + first * self.results + offset, (channels, width), adding
-                )
+        sources, results = self.source_block // self.groups, self.block // self.groups
+        depth = min(self.knobs.depth, sources)
+        windows = _Planes(self, work.k, self.boxes.cells, depth)
+        with work.k.loop(self.groups) as group:
+            panels = self._transform_results(work.result, group * results, results)
+            for first, channels in pieces(work.k, sources, depth):
+                self.transform_sources(work.source, group * sources + first, channels, windows)
+                for offset, width in self.group_panels(work):
+                    sums = self._multiply(work, windows, panels, offset, (channels, width))
+                    corner = gradient + first * self.results + group * results + offset
+                    self._transform_back(work.k, sums, corner, (channels, width), adding)
 
-    def _transform_results(self, result: Slab) -> _Planes:
+    def _multiply(self, work: Work, windows: _Planes, panels: _Planes, offset: Expr, size: Pair) -> _Planes:
+        (channels, width), count = size, self.boxes.cells
+        sums = _Planes(self, work.k, channels, width)
+        with work.k.loop(self.planes) as plane:
+            a = spaced_rows(windows.at(plane, 0), channels, 1)
+            b = spaced_rows(panels.at(plane, offset // self.panel * count), count, panels.row)
+            c = spaced_rows(sums.at(plane, 0), channels, sums.row)
+            work.product.run(a, b, c, round_up(width, self.lanes), windows.row)
+        return sums
+
+    def _transform_results(self, result: Slab, first: Expr, channels: int) -> _Planes:
         """Within a plane, each panel's tiles follow one another."""
         k, count, transform = result.k, self.boxes.cells, self.transform(lambda s: s.results.T)
-        planes = _Planes(self, k, math.ceil(self.block / self.panel) * count, self.panel)
+        planes = _Planes(self, k, math.ceil(channels / self.panel) * count, self.panel)
         for tile, corner in self.tiles(result, self.yields):
-            with k.loop(self.block, self.lanes) as c:
+            with k.loop(channels, self.lanes) as c:
                 start = planes.at(0, c // self.panel * count + tile) + c % self.panel
-                transform.apply(
-                    k, _pixels(result, corner + c), transform.to_planes(start, planes.stride), self.lanes
-                )
+                target = transform.to_planes(start, planes.stride)
+                transform.apply(k, _pixels(result, corner + first + c), target, self.lanes)
         return planes
 
     def _transform_back(self, k: Kernel, sums: _Planes, gradient: Pointer, size: Pair, adding: Expr) -> None:

@@ -1,0 +1,62 @@
+"""Running a map's stores, with its reductions kept in scratch memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from cnnctl.graph.expr import Expr, Value
+from cnnctl.graph.ops import Map, Store
+from cnnctl.graph.tensor import Shape, Tensor
+from cnnctl.kernels.cpu.loops import pieces, segments
+from cnnctl.kernels.formulas import Arguments
+from cnnctl.kernels.language import Kernel, resized
+from cnnctl.kernels.reductions import combine, neutral, partial_results
+
+
+def write_stores(
+    args: Arguments,
+    op: Map,
+    position: Sequence[Expr],
+    lanes: int,
+    width: int,
+    result: Expr | None = None,
+    axis: int = -1,
+) -> dict[Store, Expr]:
+    """So many `lanes` of a map, in registers of `width`. Returns the values that are to be reduced."""
+    values = dict(zip(op.stores, args.evaluate(op.formulas, position, result, lanes, axis, width)))
+    for store in (store for store in op.stores if not store.reduce):
+        args.kernel.store(args.element(store.target, position), resized(values.pop(store), lanes))
+    return values
+
+
+def sweep(k: Kernel, op: Map, axis: int, size: int, lanes: int) -> Iterator[tuple[Expr, int]]:
+    """Vectors along a whole axis. Totals are added in whole registers, so only their last may be short."""
+    return pieces(k, size, lanes) if op.reduced_shape else segments(k, op.formulas, axis, size, lanes)
+
+
+def partial_results_of(op: Map, shape: Shape) -> tuple[dict[Store, Tensor], list[Map]]:
+    sums = [store for store in op.stores if store.reduce]
+    parts, finish = partial_results(sums, shape, op.layer)
+    return dict(zip(sums, parts)), finish
+
+
+class Totals:
+    """A chunk's partial results. Summed in place, neighbouring chunks would fight over cache lines."""
+
+    def __init__(self, args: Arguments, parts: Mapping[Store, Tensor], size: int, lanes: int) -> None:
+        self.args, self.k, self.parts = args, args.kernel, parts
+        self.starts = {
+            store: self.k.array("shared", part.dtype, size + lanes) for store, part in parts.items()
+        }
+        for store, start in self.starts.items():
+            with self.k.loop(size, lanes) as i:
+                self.k.store(start + i, neutral(store), lanes)
+
+    def add(self, offset: Value, values: Mapping[Store, Expr], lanes: int) -> None:
+        for store, value in values.items():
+            total = self.starts[store] + offset
+            self.k.store(total, combine(store, self.k.load(total, lanes), value), lanes)
+
+    def write(self, offset: Value, position: Sequence[Value], lanes: int) -> None:
+        for store, part in self.parts.items():
+            self.k.store(self.args.element(part, position), self.k.load(self.starts[store] + offset, lanes))
