@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 from cnnctl.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from cnnctl.api import Interrupted, Model, Prediction, Run, Watcher, bench, check, load, train
+    from cnnctl.api import Interrupted, Model, Prediction, Run, Watcher, bench, check, load, train, tune
 
 __all__ = [
     "InputError", "Interrupted", "Model", "Prediction", "Run", "RunError", "Watcher", "bench", "check",
-    "load", "train",
+    "load", "train", "tune",
 ]  # fmt: skip
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from cnnctl.compiler.memory import LEVELS
 from cnnctl.data import Audit, audit
 from cnnctl.errors import InputError
 from cnnctl.job import Job, load_job, parse_job
@@ -16,6 +17,7 @@ from cnnctl.training.blueprint import Blueprint
 from cnnctl.training.run import Run, prepare, run_job
 from cnnctl.training.timing import layer_seconds, step_seconds
 from cnnctl.training.trainer import Trainer
+from cnnctl.training.tuning import settled
 from cnnctl.training.watcher import Watcher
 
 PathLike = str | os.PathLike[str]
@@ -43,7 +45,7 @@ class Check:
     @property
     def memory(self) -> dict[str, int]:
         """Device bytes at each memory level."""
-        return {"2": self.blueprint.device_bytes}
+        return {str(level): self.blueprint.bytes_at(level) for level in LEVELS}
 
     def to_json(self) -> dict[str, Any]:
         return {"parameters": self.parameters, "flops": self.flops, "memory": self.memory}
@@ -80,13 +82,13 @@ def train(
     """
     if resume and out is None:
         raise InputError("--resume needs --out, the folder of the run to continue.")
-    return run_job(_job(job, overrides), None if out is None else Path(out), resume, watcher or Watcher())
+    return run_job(as_job(job, overrides), None if out is None else Path(out), resume, watcher or Watcher())
 
 
 def check(job: JobLike, overrides: Sequence[str] = (), *, watcher: Watcher | None = None) -> Check:
     """Validate a job and its data, without compiling or allocating anything."""
     watcher = watcher or Watcher()
-    blueprint, _ = prepare(_job(job, overrides), watcher)
+    blueprint, _ = prepare(as_job(job, overrides), watcher)
     if blueprint.device_bytes > (blueprint.job.memory.limit or blueprint.device_bytes):
         blueprint.require_room()
     if shortage := blueprint.shortage():  # only a note, as the job may be meant for a larger machine
@@ -96,15 +98,16 @@ def check(job: JobLike, overrides: Sequence[str] = (), *, watcher: Watcher | Non
 
 def bench(job: JobLike, overrides: Sequence[str] = (), *, watcher: Watcher | None = None) -> Benchmark:
     """Time the step that `train` would run."""
-    blueprint, weights = prepare(_job(job, overrides), watcher or Watcher())
-    blueprint.require_room()
+    watcher = watcher or Watcher()
+    blueprint, weights = prepare(as_job(job, overrides), watcher)
+    blueprint = settled(blueprint, {}, watcher)
     trainer = Trainer(blueprint)
     trainer.start(weights)
     step_ms = step_seconds(trainer) * 1000
     return Benchmark(blueprint, step_ms, {name: s * 1000 for name, s in layer_seconds(trainer).items()})
 
 
-def _job(job: JobLike, overrides: Sequence[str]) -> Job:
+def as_job(job: JobLike, overrides: Sequence[str]) -> Job:
     if isinstance(job, Job):
         return parse_job(job.model_dump(mode="json", by_alias=True), overrides) if overrides else job
-    return parse_job(job, overrides) if isinstance(job, dict) else load_job(Path(job), overrides)
+    return parseas_job(job, overrides) if isinstance(job, dict) else load_job(Path(job), overrides)

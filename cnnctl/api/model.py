@@ -9,12 +9,15 @@ from pathlib import Path
 import numpy as np
 
 from cnnctl.api.evaluation import Evaluation
+from cnnctl.api.inspection import FeatureMap
 from cnnctl.api.jobs import PathLike
 from cnnctl.data import Samples, load_data, load_images, load_samples
 from cnnctl.data.unlabelled import Given
 from cnnctl.errors import InputError
 from cnnctl.export import export
 from cnnctl.job import Job
+from cnnctl.layers import flatten
+from cnnctl.spec import unknown
 from cnnctl.training.checkpoint import read_checkpoint
 from cnnctl.training.folder import RunFolder, checkpoint_of
 from cnnctl.training.pretrained import expected_by
@@ -23,7 +26,7 @@ from cnnctl.training.tables import write_csv
 from cnnctl.training.tasks import Prediction, task_for
 from cnnctl.training.trained import Trained
 
-SETTINGS = ("device", "precision", "threads")  # that `load` takes
+SETTINGS = ("device", "precision", "threads", "memory.level", "memory.limit")  # that `load` takes
 
 
 class Model:
@@ -66,6 +69,17 @@ class Model:
         scores, labels = self._task.score(batches), samples.y[samples.rows]
         return Evaluation(scores, self.classes, names, labels, probabilities, samples.skipped)
 
+    def inspect(self, image: Given, layers: Sequence[str] = ()) -> list[FeatureMap]:
+        """The output of each of these layers, or of all, for one image."""
+        types = {str(layer.name): layer.type for layer in flatten(self.job.model.resolved_layers)}
+        for name in (name for name in layers if name not in types):
+            raise InputError(unknown("layer", name, types))
+        samples = load_images(image, self.preprocessing)
+        if len(samples) > 1:
+            raise InputError(f"inspect takes one image, not {len(samples):,}. Name one file.")
+        found = self._trained.feature_maps(samples, layers or types)
+        return [FeatureMap(name, types[name], values) for name, values in found.items()]
+
     def export(self, path: PathLike) -> None:
         """Write the weights in the format that the file's extension names."""
         path = Path(path)
@@ -101,7 +115,7 @@ class Model:
 
 
 def load(run: PathLike, overrides: Sequence[str] = ()) -> Model:
-    """Open a checkpoint, or a run folder's best. `overrides` may set device, precision and threads."""
+    """Open a checkpoint, or a run folder's best. `overrides` may set device, precision, threads, memory."""
     for override in overrides:
         if override.partition("=")[0] not in SETTINGS:
             raise InputError(f"{override!r} cannot apply to a trained model; only {', '.join(SETTINGS)} can")

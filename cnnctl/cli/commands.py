@@ -57,6 +57,18 @@ def check(job: JobFile, overrides: Overrides = None, as_json: AsJson = False) ->
 
 
 @app.command()
+def tune(job: JobFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Time every convolution algorithm, and keep the fastest."""
+    from cnnctl import api
+    from cnnctl.cli import engine_views, progress
+
+    with progress.watching() as watcher:
+        result = api.tune(job, overrides or (), watcher=watcher)
+    say_json(result.to_json()) if as_json else engine_views.show_tuning(result)
+    say(engine_views.step_times(result), sys.stderr if as_json else None)
+
+
+@app.command()
 def bench(job: JobFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Time the training step, whole and by layer."""
     from cnnctl import api
@@ -117,6 +129,28 @@ def predict(
         say_json([vars(prediction) for prediction in predictions])
     else:
         say(f"Wrote {len(predictions):,} rows to {csv}") if csv else views.show_predictions(predictions)
+
+
+@app.command()
+def inspect(
+    run: RunPath,
+    image: Annotated[str, Argument(metavar="IMAGE", help="An image file.")],
+    settings: Annotated[list[str] | None, Argument(metavar="KEY=VALUE", help="Such as device=cpu.")] = None,
+    layer: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Only this layer; may be repeated.")
+    ] = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="A new folder. [default: inspect/IMAGE]")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write pictures and statistics of each layer's feature maps."""
+    from cnnctl import api
+    from cnnctl.api.inspection import write_maps
+    from cnnctl.cli import engine_views
+
+    maps = api.load(run, settings or ()).inspect(image, layer or ())
+    folder = write_maps(maps, out, Path(image).stem)
+    say_json([each.statistics for each in maps]) if as_json else engine_views.show_maps(maps)
+    say(f"The pictures are in {folder}", sys.stderr if as_json else None)
 
 
 @app.command()

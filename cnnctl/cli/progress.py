@@ -31,6 +31,9 @@ class Lines(Watcher):
     def decoded(self, done: int, total: int) -> None:
         self.advance("reading images", done, total, "")
 
+    def searched(self, done: int, total: int) -> None:
+        self.advance("timing algorithms", done, total, "")
+
     def started(self, blueprint: Blueprint, folder: Path) -> None:
         self.note(f"{describe(blueprint)}\nWriting to {folder}")
 

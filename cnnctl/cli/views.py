@@ -18,7 +18,8 @@ def describe(blueprint: Blueprint) -> str:
     slices = f" in slices of {batching.rows:,}" if batching.slices > 1 else ""
     return (
         f"{blueprint.job.name}: {splits} samples of {shape} in {len(data.classes):,} classes\n"
-        f"{blueprint.platform}, batches of {batching.size:,}{slices}, {mebibytes(blueprint.device_bytes)}"
+        f"{blueprint.platform}, batches of {batching.size:,}{slices}, "
+        f"{mebibytes(blueprint.device_bytes)} at memory level {blueprint.level}"
     )
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from cnnctl.backends.base import Backend
-from cnnctl.compiler.plan import Choose, Plan, Planner, Program
+from cnnctl.compiler.choices import Choices, site
+from cnnctl.compiler.plan import Plan, Planner, Program
 from cnnctl.graph.tensor import Tensor
 
 LEVELS = (1, 2, 3)
@@ -18,16 +19,23 @@ class Layouts:
         self,
         programs: Sequence[Program],
         backend: Backend,
-        choose: Choose,
+        choices: Choices,
         constants: Collection[Tensor] = (),
     ) -> None:
         self._backend, self._constants = backend, set(constants)
-        self._planners = [Planner(program, backend, choose) for program in programs]
+        self._planners = [Planner(program, backend, lambda conv: choices[site(conv)]) for program in programs]
+        self._recomputing: dict[int | None, list[Plan]] = {}
+        self._beside: dict[tuple[Plan, ...], int] = {}
 
     def plans(self, level: int, limit: int | None = None) -> list[Plan]:
         """Level 3 recomputes as little as keeps `device_bytes` within `limit`, if anything does."""
         if level < 3:
             return [planner.separate if level == 1 else planner.pooled for planner in self._planners]
+        if limit not in self._recomputing:
+            self._recomputing[limit] = self._level_3(limit)
+        return self._recomputing[limit]
+
+    def _level_3(self, limit: int | None) -> list[Plan]:
         if limit is not None:
             plans = self._within(limit - self._beside_pool(self.plans(2)))
             if self.device_bytes(plans) <= limit:
@@ -46,6 +54,8 @@ class Layouts:
         return plans
 
     def _beside_pool(self, plans: Sequence[Plan]) -> int:
-        own = {tensor for plan in plans for tensor in plan.persistent} - self._constants
-        scratch = max(self._backend.scratch_bytes(plan.launches) for plan in plans)
-        return sum(tensor.nbytes for tensor in own) + scratch
+        if (key := tuple(plans)) not in self._beside:
+            own = {tensor for plan in plans for tensor in plan.persistent} - self._constants
+            scratch = max(self._backend.scratch_bytes(plan.launches) for plan in plans)
+            self._beside[key] = sum(tensor.nbytes for tensor in own) + scratch
+        return self._beside[key]

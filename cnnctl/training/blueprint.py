@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import cached_property
+import copy
 
 from cnnctl.backends.base import Backend
 from cnnctl.backends.devices import open_backend
 from cnnctl.backends.host import HostBackend
-from cnnctl.compiler.plan import Plan, Program, plan
+from cnnctl.compiler.choices import Choices, problems_in
+from cnnctl.compiler.memory import Layouts
+from cnnctl.compiler.plan import Plan, Program
 from cnnctl.data import Data
 from cnnctl.errors import InputError
 from cnnctl.graph.builder import Precision
 from cnnctl.graph.dtypes import DType
-from cnnctl.job import Job
+from cnnctl.job import Job, MemorySpec
+from cnnctl.training.algorithms import choices_for, chooser_for, problems_of
 from cnnctl.training.inference import Inference
 from cnnctl.training.step import Step
+
+USABLE = 0.85  # of the free memory, when level 3 must fit into it: checkpoints and other programs need some
+
+
+class Shortage(InputError):
+    """A plan does not fit the device, or the job's limit."""
 
 
 class Blueprint:
@@ -28,18 +36,45 @@ class Blueprint:
         self.batching = self.step.feed.batching
         shapes = (len(data.classes), data.preprocessing, self.batching.rows)
         self.inference = Inference(job, *shapes, backend, self.precision, self.step.state.weights)
+        self._programs = [self.step.program, self.inference.program]
+        self.chooser = chooser_for(job, backend, self.precision)
+        self.problems = problems_of(job, self._programs)
+        copied = [] if isinstance(backend, HostBackend) else self.step.constants
+        self._free = max(0, backend.free_bytes() - sum(tensor.nbytes for tensor in copied))
+        self._use(choices_for(self.chooser, self.problems, {}))
 
-    @cached_property
+    def _use(self, choices: Choices) -> None:
+        self.choices = choices
+        self._layouts = Layouts(self._programs, self.backend, choices, self.step.constants)
+
+    def using(self, choices: Choices) -> Blueprint:
+        """The same step with these algorithms, as far as the job allows them."""
+        news = choices and choices != self.choices
+        allowed = choices_for(self.chooser, self.problems, choices) if news else self.choices
+        if allowed == self.choices:
+            return self
+        other = copy.copy(self)
+        other._use(allowed)
+        return other
+
+    @property
+    def level(self) -> int:
+        return level_for(self.job.memory, self._layouts, self._free)[0]
+
+    @property
     def plans(self) -> list[Plan]:
         """The step's, then the inference's."""
-        return plan_programs([self.step.program, self.inference.program], self.job, self.backend)
+        return self._layouts.plans(*level_for(self.job.memory, self._layouts, self._free))
 
     @property
     def device_bytes(self) -> int:
         """All that training and validation need, the data set aside."""
-        own = {tensor for each in self.plans for tensor in each.persistent} - set(self.step.constants)
-        scratch = max(self.backend.scratch_bytes(each.launches) for each in self.plans)
-        return sum(tensor.nbytes for tensor in own) + max(each.pool_bytes for each in self.plans) + scratch
+        return self._layouts.device_bytes(self.plans)
+
+    def bytes_at(self, level: int) -> int:
+        """What `device_bytes` would be at that memory level."""
+        plans = self.plans if level == self.level else self._layouts.plans(level, self.job.memory.limit)
+        return self._layouts.device_bytes(plans)
 
     @property
     def platform(self) -> str:
@@ -48,20 +83,17 @@ class Blueprint:
 
     def shortage(self) -> str | None:
         """If the job does not fit: the bytes needed, the bytes free, and a setting that fits."""
-        copied = [] if isinstance(self.backend, HostBackend) else self.step.constants
-        free = max(0, self.backend.free_bytes() - sum(tensor.nbytes for tensor in copied))
-        room = min(free, self.job.memory.limit or free)
-        if self.device_bytes <= room:
-            return None
-        has = f"memory.limit allows {room:,}" if room < free else f"{free:,} are free"
-        needs = f"The job needs {self.device_bytes:,} bytes on {self.backend.name}"
-        return f"{needs}, and {has}. {self._remedy(room)}"
+        problem = shortage_of(self.device_bytes, self.job, self.backend, self._free)
+        return problem and f"{problem} {self._remedy(min(self._free, self.job.memory.limit or self._free))}"
 
     def require_room(self) -> None:
         if shortage := self.shortage():
-            raise InputError(shortage)
+            raise Shortage(shortage)
 
     def _remedy(self, room: int) -> str:
+        for level in range(self.level + 1, 4):
+            if self.bytes_at(level) <= room:
+                return f"With memory.level={level} it needs {self.bytes_at(level):,}."
         smaller = self
         while smaller.batching.rows > 1:
             # Memory falls no faster than the rows do, so they must shrink at least in proportion.
@@ -74,11 +106,30 @@ class Blueprint:
         return f"Even one sample at a time needs {smaller.device_bytes:,}: use a smaller model or data.size."
 
 
-def plan_programs(programs: Sequence[Program], job: Job, backend: Backend) -> list[Plan]:
-    """Every program that runs gets its algorithms and its memory here."""
-    if job.memory.level not in ("auto", 2):
-        raise InputError(f"memory.level {job.memory.level} is not available; use 2 or auto")
-    return [plan(program, backend) for program in programs]
+def plan_inference(program: Program, job: Job, backend: Backend, precision: Precision) -> Plan:
+    """For a trained model on any device, where the algorithms that its job pinned need not exist."""
+    free = backend.free_bytes()
+    choices = choices_for(chooser_for(job, backend, precision), problems_in(program.body, {}), {})
+    layouts = Layouts([program], backend, choices)
+    plans = layouts.plans(*level_for(job.memory, layouts, free))
+    if problem := shortage_of(layouts.device_bytes(plans), job, backend, free):
+        raise Shortage(problem)
+    return plans[0]
+
+
+def level_for(memory: MemorySpec, layouts: Layouts, free: int) -> tuple[int, int | None]:
+    """The level that a job's setting comes to, and the limit to plan it for."""
+    if memory.level != "auto":
+        return memory.level, memory.limit
+    if layouts.device_bytes(layouts.plans(2)) <= min(free, memory.limit or free):
+        return 2, None
+    return 3, min(int(USABLE * free), memory.limit or free)
+
+
+def shortage_of(needed: int, job: Job, backend: Backend, free: int) -> str | None:
+    room = min(free, job.memory.limit or free)
+    has = f"memory.limit allows {room:,}" if room < free else f"{free:,} are free"
+    return f"The job needs {needed:,} bytes on {backend.name}, and {has}." if needed > room else None
 
 
 def backend_for(job: Job) -> Backend:

@@ -24,6 +24,7 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.split = path / "split.csv"
         self.test = path / "test.json"
+        self.algorithms = path / "algorithms.json"
         self.last = path / "last.safetensors"
         self.previous = path / "previous.safetensors"
         self.best = path / "best.safetensors"
@@ -36,7 +37,8 @@ class RunFolder:
     @property
     def contents(self) -> list[Path]:
         """The files here that a run would write over."""
-        return [p for p in (self.job, self.metrics, self.split, self.test) if p.exists()] + self.checkpoints
+        files = (self.job, self.metrics, self.split, self.test, self.algorithms)
+        return [path for path in files if path.exists()] + self.checkpoints
 
     def latest_checkpoint(self, note: Callable[[str], None]) -> tuple[Checkpoint, Path] | None:
         """The newest that is whole. If all are damaged that is an error, never a fresh start."""
@@ -78,7 +80,7 @@ def checkpoint_of(run: Path) -> Path:
 @contextlib.contextmanager
 def claim(out: Path | None, name: str, resume: bool) -> Iterator[RunFolder]:
     """A folder that no other process trains in. The system drops the lock when its holder dies."""
-    folder = RunFolder(out or _new_folder(Path("runs"), name))
+    folder = RunFolder(out or new_folder(Path("runs"), name))
     if folder.path.is_file():
         raise InputError(f"{folder.path} is a file. Give --out a folder.")
     lock = filelock.FileLock(folder.path / ".lock", timeout=0)
@@ -95,7 +97,7 @@ def claim(out: Path | None, name: str, resume: bool) -> Iterator[RunFolder]:
         lock.release()
 
 
-def _new_folder(parent: Path, name: str) -> Path:
+def new_folder(parent: Path, name: str) -> Path:
     """Of several processes that make the same folder, only one succeeds."""
     with writing(parent):
         parent.mkdir(exist_ok=True)

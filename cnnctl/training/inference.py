@@ -51,6 +51,7 @@ class Inference:
         outputs = [self.values, self.losses]
         self.program = Program(fuse(graph.ops, outputs, backend.fuses_convolutions), outputs=outputs)
 
+        self.unfused, self.layers = graph.ops, network.summary
         self.segments = all_segments(network)
         self.weights = weights or self.segments.buffer("weights", precision.real)
         self.segments.move(tensors_by_name(network), self.weights)

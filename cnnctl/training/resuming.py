@@ -7,15 +7,17 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from cnnctl.compiler.choices import Choices
 from cnnctl.errors import InputError
 from cnnctl.job import Job, parse_job
+from cnnctl.training.algorithms import AlgorithmRecord
 from cnnctl.training.blueprint import Blueprint
 from cnnctl.training.checkpoint import Progress, Record
 from cnnctl.training.course import learning_rates
 
 # These say where and for how long to train. The data is compared by content, so it may move.
 MAY_CHANGE = (
-    "device", "threads", "memory", "parallel", "data.train", "data.val", "data.test",
+    "device", "threads", "memory", "tune", "parallel", "data.train", "data.val", "data.test",
     "train.epochs", "train.time_limit", "train.checkpoint_every",
 )  # fmt: skip
 
@@ -30,6 +32,7 @@ def new_record(blueprint: Blueprint, progress: Progress) -> Record:
         data_fingerprint=data.fingerprint,
         platform=blueprint.platform,
         progress=progress,
+        algorithms=AlgorithmRecord.of(blueprint.backend, blueprint.choices).model_dump(),
     )
 
 
@@ -53,11 +56,17 @@ def require_same_run(record: Record, blueprint: Blueprint, path: Path) -> None:
         raise InputError(f"cannot resume {path}: {listed}. Undo that, or start afresh with another --out.")
 
 
+def recorded_choices(record: Record, blueprint: Blueprint) -> Choices:
+    return AlgorithmRecord.model_validate(record.algorithms).choices(blueprint.backend)
+
+
 def resumption_notes(record: Record, blueprint: Blueprint) -> Iterator[str]:
     progress, job, steps = record.progress, blueprint.job, blueprint.batching.steps
     yield f"Resuming in epoch {progress.epoch + 1}, after step {progress.step}."
     if record.platform != blueprint.platform:
         yield f"The run was on {record.platform}, so its bits may differ from an unbroken run's."
+    elif recorded_choices(record, blueprint) not in ({}, blueprint.choices):
+        yield "Some of the run's algorithms are ruled out now, so its bits may differ from an unbroken run's."
     before = parse_job(record.job)
     if before.train.epochs != job.train.epochs:
         places = (progress.epoch * steps + progress.batch, job.train.epochs * steps - 1)

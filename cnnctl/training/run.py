@@ -8,6 +8,7 @@ from pathlib import Path
 
 from cnnctl.data import SplitRow, load_data
 from cnnctl.job import Job, dump_job
+from cnnctl.training.algorithms import AlgorithmRecord
 from cnnctl.training.blueprint import Blueprint, backend_for
 from cnnctl.training.checkpoint import Arrays, Checkpoint, Progress, read_checkpoint
 from cnnctl.training.course import ending, require_validation
@@ -15,10 +16,11 @@ from cnnctl.training.files import write_file, writing
 from cnnctl.training.folder import RunFolder, claim
 from cnnctl.training.loop import Loop
 from cnnctl.training.pretrained import expected_by, match, read_pretrained
-from cnnctl.training.resuming import new_record, require_same_run, resumption_notes
+from cnnctl.training.resuming import new_record, recorded_choices, require_same_run, resumption_notes
 from cnnctl.training.tables import csv_bytes
 from cnnctl.training.tasks import task_for
 from cnnctl.training.trainer import Trainer
+from cnnctl.training.tuning import settled
 from cnnctl.training.watcher import EpochMetrics, Watcher
 
 
@@ -59,6 +61,8 @@ def run_job(job: Job, out: Path | None, resume: bool, watcher: Watcher) -> Run:
         progress = checkpoint.record.progress if checkpoint else Progress()
         trainer = None
         if not ending(progress, job.train):
+            recorded = recorded_choices(checkpoint.record, blueprint) if checkpoint else {}
+            blueprint = settled(blueprint, recorded, watcher)
             _set_up(folder, blueprint)
             watcher.started(blueprint, folder.path)
             trainer = _trainer(blueprint, checkpoint, weights, watcher)
@@ -86,6 +90,8 @@ def _checkpoint_to_resume(folder: RunFolder, blueprint: Blueprint, watcher: Watc
 
 def _set_up(folder: RunFolder, blueprint: Blueprint) -> None:
     folder.write_job(dump_job(blueprint.job))
+    algorithms = AlgorithmRecord.of(blueprint.backend, blueprint.choices)
+    write_file(folder.algorithms, (algorithms.model_dump_json(indent=2) + "\n").encode())
     if split := blueprint.data.split:
         write_file(folder.split, csv_bytes(SplitRow._fields, split))
     with writing(folder.test):

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from typing import Any
 
+from numpy.typing import NDArray
+
+from cnnctl.compiler.plan import Program
 from cnnctl.compiler.runtime import Runtime
 from cnnctl.data import Samples
+from cnnctl.errors import InputError
+from cnnctl.graph.ops import pruned
 from cnnctl.job import Job
-from cnnctl.training.blueprint import backend_for, plan_programs, precision_for
+from cnnctl.training.blueprint import Shortage, backend_for, plan_inference, precision_for
 from cnnctl.training.checkpoint import Arrays, Record
 from cnnctl.training.inference import Inference, Predictor
 from cnnctl.training.tasks import Outputs
@@ -32,10 +39,31 @@ class Trained:
             self._predictors[rows] = self._compile(rows)
         return self._predictors[rows].outputs(samples)
 
+    def feature_maps(self, samples: Samples, names: Collection[str]) -> dict[str, NDArray[Any]]:
+        """The first sample's output of these layers, in their order. Fusion would skip most of them."""
+        inference, first = self._inference(1), replace(samples, rows=samples.rows[:1])
+        outputs = {layer.name: layer.output for layer in inference.layers if layer.name in names}
+        kept = [*outputs.values(), *inference.program.outputs]
+        predictor, runtime = self._linked(inference, Program(pruned(inference.unfused, kept), outputs=kept))
+        next(predictor.outputs(first))
+        return {name: runtime.read(x)[0].astype(self._precision.real.name) for name, x in outputs.items()}
+
     def _compile(self, rows: int) -> Predictor:
-        job, record, backend = self._job, self._record, self._backend
-        inference = Inference(job, len(record.classes), record.preprocessing, rows, backend, self._precision)
-        (plan,) = plan_programs([inference.program], job, backend)
-        runtime = Runtime(backend, [plan])
+        """With fewer rows, if so many do not fit."""
+        inference = self._inference(rows)
+        try:
+            return self._linked(inference, inference.program)[0]
+        except Shortage as shortage:
+            if rows == 1:
+                raise InputError(f"{shortage} That is for one sample at a time.") from None
+        return self._compile(rows // 2)
+
+    def _inference(self, rows: int) -> Inference:
+        shapes = (len(self._record.classes), self._record.preprocessing, rows)
+        return Inference(self._job, *shapes, self._backend, self._precision)
+
+    def _linked(self, inference: Inference, program: Program) -> tuple[Predictor, Runtime]:
+        plan = plan_inference(program, self._job, self._backend, self._precision)
+        runtime = Runtime(self._backend, [plan])
         runtime.write(inference.weights, inference.segments.pack(self._weights, inference.weights.dtype))
-        return Predictor(inference, plan, runtime)
+        return Predictor(inference, plan, runtime), runtime

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from cnnctl.compiler.plan import Plan
 from cnnctl.compiler.runtime import Runtime
 from cnnctl.training.blueprint import Blueprint
 from cnnctl.training.checkpoint import Arrays
@@ -33,10 +35,11 @@ class Snapshot:
 class Trainer:
     """Call `start` or `restore` before the first step."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
+    def __init__(self, blueprint: Blueprint, rivals: Sequence[Plan] = ()) -> None:
+        """`rivals` are other plans of the same step, which the pool must hold too."""
         step = blueprint.step
         self.blueprint, self.feed, self._state = blueprint, step.feed, step.state
-        self.runtime = Runtime(blueprint.backend, blueprint.plans, step.constants)
+        self.runtime = Runtime(blueprint.backend, [*rivals, *blueprint.plans], step.constants)
         self.executable = self.runtime.link(blueprint.plans[0])
         self.runtime.write(self.feed.batch.seed, np.uint32(blueprint.job.seed).view(np.int32))
 

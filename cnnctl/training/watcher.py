@@ -32,6 +32,9 @@ class Watcher:
     def decoded(self, done: int, total: int) -> None:
         """Image files are being read."""
 
+    def searched(self, done: int, total: int) -> None:
+        """Convolution algorithms are being timed. The budget may end that before `total`."""
+
     def started(self, blueprint: Blueprint, folder: Path) -> None:
         """The step is about to be compiled and run."""
 

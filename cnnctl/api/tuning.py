@@ -1,0 +1,81 @@
+"""Tuning a job: a row for every algorithm of every convolution pass."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from cnnctl.api.jobs import JobLike, as_job
+from cnnctl.compiler.search import Result
+from cnnctl.compiler.trials import Trial
+from cnnctl.graph.ops import Geometry
+from cnnctl.training import tuning
+from cnnctl.training.blueprint import Blueprint
+from cnnctl.training.run import prepare
+from cnnctl.training.watcher import Watcher
+
+PASSES = ("forward", "backward_data", "backward_filter")
+
+
+@dataclass(frozen=True)
+class Table:
+    """The candidates for one pass of the layers that share a shape, fastest first."""
+
+    layers: list[str]
+    kind: str
+    geometry: Geometry
+    rows: list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Tuning:
+    blueprint: Blueprint
+    tables: list[Table]
+    step_ms_before: float  # with the rule's algorithms
+    step_ms_after: float
+
+    def to_json(self) -> list[dict[str, Any]]:
+        order = _layer_order(self.blueprint)
+        rows = [
+            {"layer": name, "pass": t.kind} | row for t in self.tables for name in t.layers for row in t.rows
+        ]
+        return sorted(rows, key=lambda row: (order[row["layer"]], PASSES.index(row["pass"])))
+
+
+def tune(job: JobLike, overrides: Sequence[str] = (), *, watcher: Watcher | None = None) -> Tuning:
+    """Time every algorithm for every convolution pass, and store the winners, which `train` then uses."""
+    watcher = watcher or Watcher()
+    blueprint, weights = prepare(as_job(job, overrides), watcher)
+    blueprint.require_room()
+    tuned = tuning.tune(blueprint, weights, watcher)
+    order = _layer_order(blueprint)
+    tables = [_table(result, tuned.blueprint, order) for result in tuned.results]
+    tables.sort(key=lambda table: (order[table.layers[0]], PASSES.index(table.kind)))
+    return Tuning(tuned.blueprint, tables, 1000 * tuned.seconds_before, 1000 * tuned.seconds_after)
+
+
+def _layer_order(blueprint: Blueprint) -> dict[str, int]:
+    return {layer.name: place for place, layer in enumerate(blueprint.step.network.summary)}
+
+
+def _table(result: Result, blueprint: Blueprint, order: dict[str, int]) -> Table:
+    sites, conv = result.problem.sites, result.problem.convs[0]
+    trials = sorted(result.trials, key=lambda trial: (trial.status != "success", trial.seconds))
+    rows = [_row(trial, trial.algorithm == blueprint.choices[sites[0]]) for trial in trials]
+    return Table(sorted((layer for layer, _ in sites), key=order.__getitem__), conv.kind, conv.geometry, rows)
+
+
+def _row(trial: Trial, chosen: bool) -> dict[str, Any]:
+    algorithm = trial.algorithm
+    return {
+        "algo": algorithm.name,
+        "knobs": dict(algorithm.knobs),
+        "status": trial.status,
+        "reason": trial.reason or None,
+        "time_ms": 1000 * trial.seconds if trial.status == "success" else None,
+        "memory": trial.workspace,
+        "determinism": "deterministic" if algorithm.deterministic else "non_deterministic",
+        "math_type": algorithm.math_type,
+        "chosen": chosen,
+    }

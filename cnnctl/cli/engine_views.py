@@ -1,0 +1,57 @@
+"""The results of `tune` and `inspect`, for people."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from cnnctl.api import FeatureMap, Tuning
+from cnnctl.cli.text import mebibytes, say, say_table
+from cnnctl.cli.views import describe
+from cnnctl.graph.ops import Geometry
+from cnnctl.layers.base import dimensions
+
+
+def show_tuning(tuning: Tuning) -> None:
+    say(describe(tuning.blueprint))
+    for table in tuning.tables:
+        say(f"\n{', '.join(table.layers)}: {table.kind}, {_shape(table.geometry)}")
+        rows = [_candidate(row) for row in table.rows]
+        say_table([" ", "algorithm", "status", "deterministic", "math"], ["ms", "workspace"], rows)
+    say("\n* is chosen. The rule's choice stays unless another is clearly faster.")
+
+
+def step_times(tuning: Tuning) -> str:
+    before, after = tuning.step_ms_before, tuning.step_ms_after
+    return f"One step: {before:,.3f} ms before tuning, {after:,.3f} ms after ({before / after:.2f}x)"
+
+
+def _shape(g: Geometry) -> str:
+    extras = {"stride": max(g.stride), "dilation": max(g.dilation), "groups": g.groups}
+    named = "".join(f", {name} {value}" for name, value in extras.items() if value > 1)
+    return f"{dimensions(g.input_shape)} to {g.out_channels} channels, kernel {dimensions(g.kernel)}{named}"
+
+
+def _candidate(row: dict[str, Any]) -> list[str]:
+    return [
+        "*" * row["chosen"],
+        " ".join([row["algo"], *(f"{knob}={value}" for knob, value in row["knobs"].items())]),
+        ": ".join(filter(None, [row["status"], row["reason"]])),
+        "yes" if row["determinism"] == "deterministic" else "no",
+        row["math_type"],
+        "-" if row["time_ms"] is None else f"{row['time_ms']:,.3f}",
+        "-" if row["memory"] is None else mebibytes(row["memory"]),
+    ]
+
+
+def show_maps(maps: Sequence[FeatureMap]) -> None:
+    measures = ["mean", "std", "min", "max"]
+    rows = (
+        [
+            *(s["layer"], s["type"], dimensions(s["shape"])),
+            *("-" if s[name] is None else f"{s[name]:.3g}" for name in measures),
+            *(f"{s['zeros']:.0%}", f"{s['silent_channels']:,}", f"{s['not_finite']:,}"),
+        ]
+        for s in (each.statistics for each in maps)
+    )
+    say_table(["layer", "type"], ["output", *measures, "zeros", "silent channels", "not finite"], rows)

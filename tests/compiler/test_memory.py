@@ -1,0 +1,182 @@
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cnnctl.backends.base import ALIGNMENT, Address
+from cnnctl.backends.reference import ReferenceBackend
+from cnnctl.compiler.overwriting import in_place
+from cnnctl.compiler.plan import Planner, Program
+from cnnctl.compiler.pool import Lifetime, lifetimes, live_totals, pack
+from cnnctl.graph.builder import Graph, Precision
+from cnnctl.graph.convolution import convolve
+from cnnctl.graph.dtypes import DType
+from cnnctl.graph.ops import Geometry
+from cnnctl.graph.tensor import Tensor
+from cnnctl.job import parse_job
+from cnnctl.job.zoo import zoo_entry
+from cnnctl.training.blueprint import Blueprint, backend_for
+from cnnctl.training.synthetic import random_data
+from cnnctl.training.trainer import Trainer
+
+GUARD = 256
+
+
+def blueprint(model, shape=(8, 8, 3), rows=6, **settings):
+    job = {"data": {"train": "unread"}, "model": model, "train": {"batch_size": rows}, "device": "reference"}
+    job = parse_job(job | settings)
+    return Blueprint(job, random_data(shape, 3, 2 * rows), backend_for(job))
+
+
+def random_layers(seed, blocks):
+    """Each block comes twice, so that there is much to drop and little to compile."""
+    rng = np.random.default_rng(seed)
+    channels = int(rng.choice([4, 6, 10]))
+
+    def pick(*options):
+        return options[rng.integers(len(options))]
+
+    def unit():
+        conv = {"type": "conv", "channels": channels, "kernel": pick(1, 3), "groups": pick(1, 1, 2, channels)}
+        norm = pick("batch_norm", "batch_norm", "layer_norm")
+        return [conv, norm, pick("relu", "gelu", "silu")]
+
+    layers = [{"type": "conv", "channels": channels, "stride": pick(1, 2)}, "batch_norm"]
+    for _ in range(blocks):
+        block = [{"type": "residual", "layers": unit()}, {"type": "dropout", "rate": 0.2}]
+        layers += 2 * pick(block, block, [*unit(), *block])
+    return [*layers, pick("max_pool", "avg_pool"), {"type": "dense", "units": "classes"}]
+
+
+def guarded(backend, plan, runtime, apart, monkeypatch):
+    """Links a plan whose pool is all NaN, with every buffer between guard bytes. Returns their check.
+
+    If `apart`, each tensor of the pool is a buffer of its own.
+    """
+    fences = []
+
+    def fenced(nbytes, content):
+        buffer = backend.allocate(nbytes + 2 * GUARD)
+        backend.write(Address(buffer, 0), np.full(nbytes + 2 * GUARD, 255, np.uint8))
+        if content is not None:
+            backend.write(Address(buffer, GUARD), content)
+        fences.extend([Address(buffer, 0), Address(buffer, GUARD + nbytes)])
+        return buffer
+
+    pool = fenced(plan.pool_bytes, None)
+    homes = {t: fenced(t.nbytes, backend.read(runtime.address(t), t.nbytes)) for t in plan.persistent}
+    homes |= {t: fenced(t.nbytes, None) for t in plan.offsets if apart}
+
+    def address(t):
+        buffer, start = (homes[t.root], 0) if t.root in homes else (pool, plan.offsets[t.root])
+        return Address(buffer, GUARD + start + t.byte_offset)
+
+    monkeypatch.setattr(runtime, "address", address)
+    executable = backend.link(plan.launches, address)
+    return executable, lambda: all((backend.read(fence, GUARD) == 255).all() for fence in fences)
+
+
+def trained_bits(layers, level, monkeypatch, **settings):
+    """After a full batch and a short one."""
+    plans = blueprint({"layers": layers}, memory=level, **settings)
+    trainer = Trainer(plans)
+    trainer.start()
+    trainer.executable, intact = guarded(
+        plans.backend, plans.plans[0], trainer.runtime, level == 1, monkeypatch
+    )
+    trainer.run(np.arange(10), [0.01, 0.01])
+    snapshot = trainer.snapshot()
+    assert intact() and snapshot.is_finite() and trainer.loss_sum > 0
+    return plans.plans[0], {name: array.tobytes() for name, array in snapshot.tensors().items()}
+
+
+def assert_levels_agree(layers, monkeypatch, **settings):
+    plans, bits = zip(*(trained_bits(layers, level, monkeypatch, **settings) for level in (1, 2, 3)))
+    assert bits[0] == bits[1] == bits[2]
+    assert plans[0].pool_bytes > plans[1].pool_bytes > plans[2].pool_bytes
+    assert len(plans[0].launches) == len(plans[1].launches) < len(plans[2].launches)
+
+
+def test_levels_give_the_same_bits_and_stay_inside_their_tensors(device, monkeypatch):
+    assert_levels_agree(random_layers(0, 1), monkeypatch, device=device, shape=(19, 17, 3))
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("seed", range(5))
+def test_levels_agree_on_random_networks(seed, fused, monkeypatch):
+    monkeypatch.setattr(ReferenceBackend, "fuses_convolutions", fused)
+    train = {"batch_size": 6, "micro_batch": 4 if seed % 2 else None}
+    assert_levels_agree(random_layers(seed, 2), monkeypatch, train=train)
+
+
+def test_a_limit_buys_as_little_recomputation_as_it_needs():
+    model = {"layers": random_layers(1, 4)}
+    unlimited = blueprint(model)
+    high, low = unlimited.bytes_at(2), unlimited.bytes_at(3)
+    launches = []
+    for limit in (high, (high + low) // 2, low):
+        limited = blueprint(model, memory={"limit": limit})
+        assert limited.device_bytes <= limit and limited.level == (2 if limit == high else 3)
+        launches.append(len(limited.plans[0].launches))
+    assert launches[0] < launches[1] < launches[2]
+    assert "micro_batch" in blueprint(model, memory={"limit": low * 0.9 // 1}).shortage()
+    assert "memory.level=3" in blueprint(model, memory={"level": 2, "limit": low}).shortage()
+
+
+def test_auto_recomputes_where_the_device_is_short(monkeypatch):
+    model = {"layers": random_layers(1, 4)}
+    needed = blueprint(model).device_bytes
+    monkeypatch.setattr(ReferenceBackend, "free_bytes", lambda _: needed - 1)
+    assert blueprint(model).level == 3 and not blueprint(model).shortage()
+
+
+@pytest.mark.parametrize("name", ["lenet", "alexnet", "resnet18", "mobilenet_v2"])
+def test_the_pool_is_near_the_peak_of_live_bytes(name):
+    step = blueprint(name, zoo_entry(name).input, 16, device="cpu").plans[0]
+    assert step.pool_bytes <= 1.05 * live_totals(lifetimes(step.launches, ()), len(step.launches)).max()
+
+
+def test_inference_takes_two_maps():
+    layers = 6 * [{"type": "conv", "channels": 16}, "batch_norm", "relu"]
+    plans = blueprint(
+        {"layers": [*layers, "global_avg_pool", {"type": "dense", "units": 3}]}, (32, 32, 3)
+    ).plans
+    assert plans[1].pool_bytes < 2.05 * max(tensor.nbytes for tensor in plans[1].offsets)
+
+
+@given(st.lists(st.tuples(st.integers(0, 12), st.integers(0, 6), st.integers(1, 5000)), max_size=25))
+def test_tensors_that_coexist_never_overlap(spans):
+    lives = [Lifetime(Tensor((size,), DType.uint8), first, first + length) for first, length, size in spans]
+    offsets = pack(lives)
+    assert all(offsets[life.tensor] % ALIGNMENT == 0 for life in lives)
+    for a, b in itertools.permutations(lives, 2):
+        if a.first <= b.last and b.first <= a.last and offsets[a.tensor] <= offsets[b.tensor]:
+            assert offsets[a.tensor] + a.nbytes <= offsets[b.tensor]
+
+
+def test_only_an_operand_read_at_its_own_position_is_overwritten():
+    graph, shape = Graph(Precision()), (2, 4, 4, 4)
+    x = graph.map(abs, Tensor(shape, DType.float32, persistent=True))
+    doubled = graph.map(lambda v: v * 2, x)
+    mirrored = graph.compute(shape, lambda n, h, w, c: doubled.at(n, h, w, c) + doubled.at(n, w, h, c))
+    weight = Tensor((1, 1, 4, 4), DType.float32, persistent=True)
+    y = convolve(graph, mirrored, weight, Geometry(2, (4, 4), 4, 4, (1, 1)))
+    z = graph.map(abs, y)
+    assert [op.writes[0] for op in in_place(graph.ops, [z])] == [x, x, mirrored, y, z]
+
+
+def test_state_is_written_once_and_a_map_of_changed_state_is_kept():
+    graph, shape = Graph(Precision()), (64, 64)
+    state, total = (Tensor(shape, DType.float32, persistent=True) for _ in range(2))
+    maps = [graph.map(abs, state)]
+    graph.assign({state: state.over(shape) + 1})
+    for _ in range(12):
+        maps.append(graph.map(lambda v: v * 2, maps[-1]))
+    for each in reversed(maps):
+        graph.assign({total: total.over(shape) + each.over(shape)})
+    planner = Planner(Program(graph.ops), ReferenceBackend(), None)
+    ops = [launch.kernel for launch in planner.smallest.launches]
+    assert len(ops) > len(graph.ops)
+    assert sum(state in op.reads for op in ops) == 2 and sum(state in op.writes for op in ops) == 1

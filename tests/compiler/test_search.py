@@ -1,0 +1,138 @@
+import pytest
+
+from cnnctl.backends.base import Algorithm, Launch, Unsupported
+from cnnctl.backends.devices import open_backend
+from cnnctl.backends.reference import ReferenceBackend
+from cnnctl.compiler import trials
+from cnnctl.compiler.choices import Chooser, Limits, Pin, problems_in
+from cnnctl.compiler.search import search
+from cnnctl.errors import InputError
+from cnnctl.graph.dtypes import DType
+from cnnctl.graph.ops import Geometry, Store
+from cnnctl.graph.tensor import Tensor
+from tests.backends import cases
+
+SMALL = Geometry(2, (4, 4), 3, 5, (3, 3))
+REFINED = Algorithm("quick", (("tile", 2),))
+SECONDS = {
+    Algorithm("direct"): 10,
+    Algorithm("quick"): 8,
+    Algorithm("hungry"): 5,
+    Algorithm("wrong"): 1,
+    Algorithm("idle"): 1,
+    Algorithm("atomic", deterministic=False): 3,
+    Algorithm("tf32", math_type="tensor_core_converted"): 2,
+    Algorithm("absent"): 1,
+}
+
+
+class Scripted(ReferenceBackend):
+    """Its algorithms take the time that they are told to, and have the faults that their names say."""
+
+    def __init__(self, seconds):
+        self.seconds = seconds | {REFINED: seconds[Algorithm("quick")] / 2}
+
+    def algorithms(self, conv):
+        return list(SECONDS)
+
+    def variants(self, conv, algorithm):
+        return [REFINED] if algorithm.name == "quick" else []
+
+    def lower_conv(self, conv, algorithm):
+        if algorithm.name == "absent" or algorithm not in self.seconds:
+            raise Unsupported("not here")
+        if algorithm.name == "wrong":
+            conv = conv.with_stores([Store(s.target, s.value * 1.001, s.reduce) for s in conv.stores])
+        if algorithm.name == "idle":
+            conv = conv.with_stores([])
+        workspace = [Tensor((1000,), DType.uint8)] * (algorithm.name == "hungry")
+        return [Launch(conv, conv.tensors + workspace, conv.writes, algorithm)]
+
+    def link(self, launches, address):
+        executable = super().link(launches, address)
+        executable.seconds = self.seconds[launches[0].layer]
+        return executable
+
+
+@pytest.fixture(autouse=True)
+def winners(tmp_path, monkeypatch):
+    monkeypatch.setattr("cnnctl.compiler.choices.cache_folder", lambda _: tmp_path)
+    return tmp_path
+
+
+@pytest.fixture
+def scripted(monkeypatch):
+    monkeypatch.setattr(
+        trials.Bench, "_time", lambda _, executable, count: executable.run() or executable.seconds
+    )
+
+    def make(seconds=SECONDS, pin=None, **limits):
+        conv = cases.convolution("forward", SMALL, DType.float32, fused=True)
+        (problem,) = problems_in([conv], {("", "forward"): Pin(pin)} if pin else {})
+        return Chooser(Scripted(seconds), DType.float32, Limits(**limits)), problem
+
+    return make
+
+
+def searched(chooser, problem, budget=60):
+    return search(chooser, [problem], budget, lambda *_: None)[0]
+
+
+def test_every_candidate_gets_a_row_that_says_what_became_of_it(scripted):
+    result = searched(*scripted(workspace=999))
+    assert {str(trial.algorithm): trial.status for trial in result.trials} == {
+        **dict.fromkeys(["direct", "quick", "quick tile=2"], "success"),
+        **dict.fromkeys(["wrong", "idle"], "inaccurate"),
+        **dict.fromkeys(["atomic", "tf32"], "not_allowed"),
+        "hungry": "over_limit",
+        "absent": "unsupported",
+    }
+    assert [trial.workspace for trial in result.trials[:3]] == [0, 0, 1000]
+
+
+@pytest.mark.parametrize(
+    ("settings", "budget", "winner"),
+    [
+        ({}, 60, "quick tile=2"),
+        ({}, 0, "hungry"),
+        ({"workspace": 0}, 0, "quick"),
+        ({"deterministic": False}, 0, "atomic"),
+        ({"math_type": "tensor_core_converted"}, 0, "tf32"),
+        ({"pin": "direct"}, 60, "direct"),
+        ({"seconds": dict.fromkeys(SECONDS, 9.7) | {Algorithm("direct"): 10}}, 0, "direct"),
+    ],
+)
+def test_the_job_decides_who_may_win(scripted, settings, budget, winner):
+    assert str(searched(*scripted(**settings), budget).winner.algorithm) == winner
+
+
+def test_a_record_beats_the_cache_and_the_cache_the_rule(scripted, winners):
+    chooser, problem = scripted()
+    assert chooser.choose(problem).name == "direct"
+    chooser.remember(problem, REFINED)
+    assert chooser.choose(problem) == chooser.choose(problem, Algorithm("absent")) == REFINED
+    assert chooser.choose(problem, Algorithm("hungry")).name == "hungry"
+    assert scripted(workspace=5)[0].choose(problem, Algorithm("hungry")).name == "direct"
+    assert Chooser(chooser.backend, DType.float64, Limits()).choose(problem).name == "direct"
+    (entry,) = winners.iterdir()
+    entry.write_bytes(entry.read_bytes()[:-5])
+    assert chooser.choose(problem).name == "direct"
+
+
+def test_a_pin_that_cannot_apply_is_refused(scripted):
+    for settings, reason in [
+        ({"pin": "typo"}, "not here"),
+        ({"pin": "hungry", "workspace": 9}, "1,000 bytes"),
+    ]:
+        chooser, problem = scripted(**settings)
+        with pytest.raises(InputError, match=f"{reason}.*Choose from direct, quick"):
+            chooser.choose(problem)
+
+
+def test_every_real_candidate_passes_its_check(device):
+    backend = open_backend(device)
+    conv = cases.convolution("forward", SMALL, DType.float32, backend.fuses_convolutions)
+    result = searched(Chooser(backend, DType.float32, Limits()), *problems_in([conv], {}), budget=0)
+    assert {trial.status for trial in result.trials} <= {"success", "unsupported"} and len(
+        result.eligible
+    ) > 1
