@@ -11,6 +11,6 @@ from cnnctl.training.tasks import Prediction
 from cnnctl.training.watcher import Watcher
 
 __all__ = [
-    "Benchmark", "Check", "Evaluation", "FeatureMap", "Interrupted", "Model", "Prediction", "Run", "Threshold",
-    "Tuning", "Watcher", "bench", "check", "load", "train", "tune",
+    "Benchmark", "Check", "Evaluation", "FeatureMap", "Interrupted", "Model", "Prediction", "Run",
+    "Threshold", "Tuning", "Watcher", "bench", "check", "load", "train", "tune",
 ]  # fmt: skip

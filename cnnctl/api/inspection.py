@@ -16,6 +16,7 @@ from cnnctl.errors import InputError
 from cnnctl.training.files import write_file, writing
 from cnnctl.training.folder import new_folder
 
+MEASURES = ("mean", "std", "min", "max")
 SIDE = 1024  # pixels, that a picture of small maps is enlarged towards
 MOST_ZOOM = 32
 POSITIVE, NEGATIVE, BORDER = (255, 200, 90), (70, 160, 255), 64
@@ -31,12 +32,11 @@ class FeatureMap:
     def statistics(self) -> dict[str, Any]:
         """Of the finite values. A channel is silent if it is zero everywhere."""
         finite = self.values[np.isfinite(self.values)].astype(np.float64)
-        measures = {"mean": np.mean, "std": np.std, "min": np.min, "max": np.max}
         return {
             "layer": self.layer,
             "type": self.type,
             "shape": list(self.values.shape),
-            **{name: float(measure(finite)) if finite.size else None for name, measure in measures.items()},
+            **{name: float(getattr(finite, name)()) if finite.size else None for name in MEASURES},
             "zeros": float(np.mean(self.values == 0)),
             "silent_channels": int(np.sum(~self.values.any(axis=(0, 1)))),
             "not_finite": self.values.size - finite.size,
@@ -53,7 +53,7 @@ class FeatureMap:
             tiles, [(0, rows * columns - channels), (0, 1), (0, 1), (0, 0)], constant_values=BORDER
         )
         grid = framed.reshape(rows, columns, *framed.shape[1:]).swapaxes(1, 2)
-        return grid.reshape(rows * framed.shape[1], -1, 3)[:-1, :-1]
+        return np.ascontiguousarray(grid.reshape(rows * framed.shape[1], -1, 3)[:-1, :-1])
 
     def _colours(self) -> NDArray[np.uint8]:
         """A few outliers must not leave all the rest black."""

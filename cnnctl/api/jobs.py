@@ -110,4 +110,4 @@ def bench(job: JobLike, overrides: Sequence[str] = (), *, watcher: Watcher | Non
 def as_job(job: JobLike, overrides: Sequence[str]) -> Job:
     if isinstance(job, Job):
         return parse_job(job.model_dump(mode="json", by_alias=True), overrides) if overrides else job
-    return parseas_job(job, overrides) if isinstance(job, dict) else load_job(Path(job), overrides)
+    return parse_job(job, overrides) if isinstance(job, dict) else load_job(Path(job), overrides)

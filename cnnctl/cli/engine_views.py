@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from cnnctl.api import FeatureMap, Tuning
+from cnnctl.api.inspection import MEASURES
 from cnnctl.cli.text import mebibytes, say, say_table
 from cnnctl.cli.views import describe
 from cnnctl.graph.ops import Geometry
@@ -45,13 +46,12 @@ def _candidate(row: dict[str, Any]) -> list[str]:
 
 
 def show_maps(maps: Sequence[FeatureMap]) -> None:
-    measures = ["mean", "std", "min", "max"]
     rows = (
         [
             *(s["layer"], s["type"], dimensions(s["shape"])),
-            *("-" if s[name] is None else f"{s[name]:.3g}" for name in measures),
+            *("-" if s[name] is None else f"{s[name]:.3g}" for name in MEASURES),
             *(f"{s['zeros']:.0%}", f"{s['silent_channels']:,}", f"{s['not_finite']:,}"),
         ]
         for s in (each.statistics for each in maps)
     )
-    say_table(["layer", "type"], ["output", *measures, "zeros", "silent channels", "not finite"], rows)
+    say_table(["layer", "type"], ["output", *MEASURES, "zeros", "silent channels", "not finite"], rows)
