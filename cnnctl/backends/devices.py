@@ -33,7 +33,7 @@ def list_devices() -> list[Device]:
 
 def open_backend(device: str = "auto", threads: int | None = None) -> Backend:
     """`threads` are the CPU's, and default to the cores that this process may use. For a GPU they compile."""
-    device = _automatic() if device == "auto" else device
+    device = automatic_choice() if device == "auto" else device
     if device == "cpu":
         return CpuBackend(threads)
     if device == "reference":
@@ -53,7 +53,7 @@ def open_backend(device: str = "auto", threads: int | None = None) -> Backend:
     return OpenClBackend(number, threads)
 
 
-def _automatic() -> str:
+def automatic_choice() -> str:
     """An NVIDIA card is chosen even if none is usable, so that the user hears why."""
     if cards := _cuda_devices():
         return min(cards, key=lambda card: card.problem is not None).name

@@ -22,7 +22,7 @@ from cnnctl.graph.ops import Conv, Map
 from cnnctl.graph.tensor import Tensor
 from cnnctl.kernels.c import WIDEST, print_c
 from cnnctl.kernels.dialects import Dialect
-from cnnctl.kernels.gpu.direct import MOST_TERMS, direct_map, terms
+from cnnctl.kernels.gpu.direct import direct_map, objection
 from cnnctl.kernels.gpu.maps import map_recipes
 from cnnctl.kernels.gpu.recipe import GpuRecipe, Limits
 from cnnctl.kernels.gpu.tiled import Tile, tiled_recipes
@@ -53,9 +53,9 @@ class GpuBackend(Backend):
         return [other for other in map(_tiled, tiles) if other != algorithm][:VARIANTS]
 
     def lower_conv(self, conv: Conv, algorithm: Algorithm) -> list[Launch]:
-        if algorithm.name == "direct":
-            if terms(conv.geometry) > MOST_TERMS:
-                raise Unsupported(f"needs taps times a group's channels to be {MOST_TERMS} at most")
+        if algorithm == DIRECT:
+            if problem := objection(conv):
+                raise Unsupported(problem)
             return self.lower_map(direct_map(conv))
         if algorithm.name != "tiled":
             raise Unsupported(f"{self.name} has no such algorithm")
@@ -99,8 +99,7 @@ class GpuBackend(Backend):
 
 
 def prefers_direct(conv: Conv) -> bool:
-    g = conv.geometry
-    return g.groups > 1 and max(g.in_channels, g.out_channels) <= 4 * g.groups and terms(g) <= MOST_TERMS
+    return conv.geometry.groups > 1 and not objection(conv)
 
 
 def kernel_source(recipe: GpuRecipe, name: str, dialect: Dialect, alignments: Sequence[int]) -> str:

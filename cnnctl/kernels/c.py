@@ -28,9 +28,11 @@ from cnnctl.kernels.language import (
     Variable,
     Write,
 )
+from cnnctl.kernels.offsets import known_factor, rejoined
 
 WIDEST = 16  # bytes in one access
 LONGEST_UNROLLED = 400  # lines in a loop's body
+MOST_ROUNDS = 16  # of a loop that is unrolled whole
 
 # fmt: off
 TYPES = {
@@ -86,20 +88,6 @@ def _literal(expr: Expr) -> str:
     return f"({text})" if text.startswith("-") else text
 
 
-def known_factor(offset: Expr) -> int:
-    """A number that always divides `offset`, which is 0 if the offset is."""
-    factors: dict[Expr, int] = {}
-    for expr in walk([offset]):
-        parts = [factors[arg] for arg in expr.args]
-        if expr.dtype is DType.index and expr.op in ("const", "mul"):
-            factors[expr] = expr.attr if expr.op == "const" else math.prod(parts)
-        elif expr.op in ("add", "mod", "min", "max", "select"):
-            factors[expr] = math.gcd(*parts[-2:])
-        else:
-            factors[expr] = 1
-    return abs(factors[offset])
-
-
 class _Printer:
     def __init__(self, kernel: Kernel, dialect: Dialect, alignments: dict[Array, int]) -> None:
         self.dialect, self.alignments = dialect, alignments
@@ -146,14 +134,15 @@ class _Printer:
         self._names = outer
 
     def loop(self, loop: Loop) -> None:
-        """Short innermost loops are unrolled, so that the loads of several rounds are in flight at once."""
+        """Innermost loops are unrolled, so that the loads of several rounds are in flight at once."""
         i, start, stop = loop.counter.attr, self.scalar(loop.start), self.scalar(loop.stop)
         first = len(self.lines)
         with self.scope(f"for ({self.types[DType.index]} {i} = {start}; {i} < {stop}; {i} += {loop.step})"):
             self.block(loop.body)
         innermost = not any(isinstance(s, Loop | Barrier) for s in _statements(loop.body))
         if innermost and len(self.lines) - first <= LONGEST_UNROLLED:
-            self.lines.insert(first, self.dialect.unroll)
+            few = loop.start.op == loop.stop.op == "const" and loop.stop.attr <= MOST_ROUNDS * loop.step
+            self.lines.insert(first, "#pragma unroll" if few else self.dialect.unroll)
 
     def emit(self, kind: str, text: str) -> str:
         name = f"t{next(self._numbers)}"
@@ -162,7 +151,7 @@ class _Printer:
 
     def accesses(self, pointer: Pointer, lanes: int) -> Iterator[tuple[str, str, int, bool]]:
         """For each access: its place, its type, its components, and whether those are pairs of bfloat16."""
-        array, offset = pointer.array, self.scalar(pointer.offset)
+        array, offset = pointer.array, self.scalar(rejoined(pointer.offset))
         aligned = (
             1 if array.space == "private" else self.alignments.get(array, WIDEST) // array.dtype.itemsize
         )

@@ -23,7 +23,7 @@ class Dialect:
     barrier: str
     vector: str
     single: str  # the suffix of float32 functions
-    unroll: str
+    unroll: str  # comes before a loop of many or unknown rounds
 
 
 _ROUND_BY_BITS = """uint rounded(float x) {

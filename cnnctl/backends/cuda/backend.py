@@ -68,7 +68,7 @@ class CudaBackend(GpuBackend):
 
             with self.current():
                 return Planner(self.stream.ptr)
-        except (ImportError, RuntimeError):  # the front end is missing, or cuDNN itself
+        except (ImportError, OSError, RuntimeError):  # the front end is missing, or cuDNN itself
             return None
 
     @property
@@ -115,7 +115,8 @@ class CudaBackend(GpuBackend):
         return functools.partial(module.get_function(name), (groups,), (threads,), values, stream=self.stream)
 
     def link(self, launches: Sequence[Launch], address: Callable[[Tensor], Address]) -> CudaExecutable:
-        programs, calls, held = self.programs(launches, address), {}, set()
+        programs, calls = self.programs(launches, address), {}
+        held: set[Any] = set()
         with self.current():
             for launch in dict.fromkeys(launches):
                 kernel, places = launch.kernel, list(map(address, launch.tensors))

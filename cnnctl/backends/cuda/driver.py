@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import ctypes
-import importlib.metadata
 import os
 import sys
+from ctypes import CDLL, c_int, create_string_buffer, pointer
 from dataclasses import dataclass
+from importlib.metadata import distributions
 from pathlib import Path
 
 LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
@@ -27,7 +27,7 @@ def nvidia_cards() -> list[Card]:
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return []
     try:
-        driver = ctypes.CDLL(LIBRARY)
+        driver = CDLL(LIBRARY)
         status = driver.cuInit(0)
     except OSError:
         status = STUB_LIBRARY
@@ -49,14 +49,14 @@ def _cards_on_bus() -> int:
     return sum((device / "class").read_text().startswith("0x03") for device in nvidia)
 
 
-def _asked(driver: ctypes.CDLL, function: str, *arguments: int) -> int:
-    answer = ctypes.c_int()
-    getattr(driver, function)(ctypes.pointer(answer), *arguments)
+def _asked(driver: CDLL, function: str, *arguments: int) -> int:
+    answer = c_int()
+    getattr(driver, function)(pointer(answer), *arguments)
     return answer.value
 
 
-def _card(driver: ctypes.CDLL, number: int) -> Card:
-    device, name = _asked(driver, "cuDeviceGet", number), ctypes.create_string_buffer(256)
+def _card(driver: CDLL, number: int) -> Card:
+    device, name = _asked(driver, "cuDeviceGet", number), create_string_buffer(256)
     driver.cuDeviceGetName(name, len(name), device)
     major, minor = (_asked(driver, "cuDeviceGetAttribute", part, device) for part in (MAJOR, MINOR))
     newest = _asked(driver, "cuDriverGetVersion") // 1000
@@ -66,7 +66,7 @@ def _card(driver: ctypes.CDLL, number: int) -> Card:
 def installed_cuda() -> int | None:
     """The major version that the installed CuPy was built for."""
     for cuda in OLDEST:
-        if any(importlib.metadata.distributions(name=f"cupy-cuda{cuda}x")):
+        if all(any(distributions(name=name)) for name in (f"cupy-cuda{cuda}x", "cuda-bindings")):
             return cuda
     return None
 

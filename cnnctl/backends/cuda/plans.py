@@ -13,6 +13,7 @@ from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from cnnctl.backends.base import Algorithm, Unsupported
 from cnnctl.backends.cuda.staging import Problem
+from cnnctl.errors import RunError
 from cnnctl.graph.dtypes import DType
 
 PREFIX = "cudnn_"
@@ -40,7 +41,10 @@ class Plan:
 
     def run(self, *pointers: int) -> None:
         places = dict(zip(self.tensors, pointers))
-        self.graph.execute_plan_at_index(places, pointers[3], self.index, handle=self.handle)
+        try:
+            self.graph.execute_plan_at_index(places, pointers[3], self.index, handle=self.handle)
+        except DECLINED as error:
+            raise RunError(f"cuDNN failed: {error}") from error
 
 
 class Planner:
@@ -72,6 +76,7 @@ class Planner:
                 graph, tensors = self._graph(problem)
                 knobs = {cudnn.knob_type.__members__[name.upper()]: value for name, value in algorithm.knobs}
                 graph.create_execution_plan(int(algorithm.name.removeprefix(PREFIX)), knobs)
+                _restrict(graph, algorithm.math_type == "tensor_core")
                 self._plans[problem, algorithm] = self._built(
                     graph, graph.get_execution_plan_count() - 1, tensors
                 )
@@ -83,8 +88,7 @@ class Planner:
         try:
             graph, tensors = self._graph(problem)
             graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
-            graph.deselect_numeric_notes([NOTE.NONDETERMINISTIC, NOTE.DOWN_CONVERT_INPUTS])
-            (graph.select_numeric_notes if tensor_cores else graph.deselect_numeric_notes)([NOTE.TENSOR_CORE])
+            _restrict(graph, tensor_cores)
             graph.check_support()
         except DECLINED:
             return
@@ -127,6 +131,12 @@ class Planner:
         graph.validate()
         graph.build_operation_graph()
         return graph, [*operands.values(), out]
+
+
+def _restrict(graph: Any, tensor_cores: bool) -> None:
+    """To the plans that are what their Algorithm says. Any other then refuses to be built."""
+    graph.deselect_numeric_notes([NOTE.NONDETERMINISTIC, NOTE.DOWN_CONVERT_INPUTS])
+    (graph.select_numeric_notes if tensor_cores else graph.deselect_numeric_notes)([NOTE.TENSOR_CORE])
 
 
 def _channels_last(shape: Sequence[int]) -> dict[str, list[int]]:

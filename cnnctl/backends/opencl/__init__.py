@@ -100,7 +100,7 @@ class OpenClBackend(GpuBackend):
 
     def compile(self, source: str) -> Any:
         exact = self._device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
-        options = ["-cl-fp32-correctly-rounded-divide-sqrt"] if exact else []
+        options = ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(exact)]
         program = cl.Program(self._queue.context, source)
         return program.build(options, cache_dir=str(cache_folder("opencl")))
 

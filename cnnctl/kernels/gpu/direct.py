@@ -11,14 +11,19 @@ from cnnctl.graph.maths import clamp, minimum
 from cnnctl.graph.ops import Conv, Geometry, Map, Store
 from cnnctl.graph.tensor import Tensor
 
-MOST_TERMS = 128  # in one formula
+MOST_SOURCES = 8
+MOST_TERMS = 128
 MOST_STORED_TAPS = 9
 
 Tap = tuple[Value, Expr, Expr]  # its number, the clamped position that it meets, and whether that exists
 
 
-def terms(g: Geometry) -> int:
-    return math.prod(g.kernel) * max(g.in_channels, g.out_channels) // g.groups
+def objection(conv: Conv) -> str | None:
+    g = conv.geometry
+    sources = (g.out_channels if conv.kind == "backward_data" else g.in_channels) // g.groups
+    if sources > MOST_SOURCES or sources * math.prod(g.kernel) > MOST_TERMS:
+        return f"needs a result to sum {MOST_SOURCES} channels and {MOST_TERMS} products at most"
+    return None
 
 
 def direct_map(conv: Conv) -> Map:

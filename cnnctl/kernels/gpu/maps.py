@@ -115,9 +115,9 @@ class _Table:
             down, across = unravel(k.thread, (self.height, self.width))
         totals = {store: k.variable(neutral(store), self.lanes) for store in self.sums}
         with k.when(first_column + across < self.columns):
-            first = part * self.chunk + down
-            with k.loop(minimum(self.rows - first, self.chunk), self.height) as step:
-                self._write(args, self.position(first + step, first_column + across), totals)
+            first = part * self.chunk
+            with k.loop(minimum(first + self.chunk, self.rows), self.height, first + down) as row:
+                self._write(args, self.position(row, first_column + across), totals)
         if self.sums:
             self._combine(args, totals, part, first_column, down * self.width + across)
         return k

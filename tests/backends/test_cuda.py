@@ -1,0 +1,136 @@
+"""Without a card: every kernel compiles, and the copies around cuDNN are right. With one: cuDNN itself."""
+
+import contextlib
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from cnnctl.backends.base import Address, Unsupported
+from cnnctl.backends.cuda import staging
+from cnnctl.backends.devices import open_backend
+from cnnctl.backends.gpu import GpuBackend
+from cnnctl.backends.reference.evaluate import convolve, run_op
+from cnnctl.errors import RunError
+from cnnctl.graph.dtypes import DType
+from cnnctl.graph.ops import Conv
+from cnnctl.graph.tensor import Tensor
+from cnnctl.job import parse_job
+from cnnctl.kernels.dialects import CUDA
+from cnnctl.kernels.gpu.recipe import Limits
+from cnnctl.training.blueprint import Blueprint
+from cnnctl.training.synthetic import random_data
+from tests.backends import cases
+
+nvrtc = pytest.importorskip("cnnctl.backends.cuda.nvrtc")
+on_a_card = pytest.mark.parametrize("gpu", ["cuda"], indirect=True)
+DTYPES = [DType.bfloat16, DType.float32, DType.float64]
+
+
+class Compiler(GpuBackend):
+    """Lowers as CUDA does, with cuDNN and without, and goes no further than machine code."""
+
+    dialect, kernels_per_program, precisions = CUDA, 32, DTYPES
+    allocate = link = read = write = None
+
+    def __init__(self, capability=90):
+        super().__init__("nvrtc", capability, "no card", Limits(), 1)
+        self.capability = capability
+
+    def free_bytes(self):
+        return 80 << 30
+
+    def compile(self, source):
+        return nvrtc.machine_code(source, self.capability)
+
+    def lower_conv(self, conv, algorithm):
+        before, _, after = staging.staged(conv)
+        return super().lower_conv(conv, algorithm) + [x for op in before + after for x in self.lower_map(op)]
+
+    def assert_compiles(self, launches):
+        programs = self.programs(launches, lambda tensor: Address(None, tensor.byte_offset))
+        assert programs.keys() == set(launches) != set()
+        assert all(code.startswith(b"\x7fELF") and name.encode() in code for code, name in programs.values())
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: dtype.name)
+def test_every_map_compiles(dtype):
+    compiler = Compiler()
+    compiler.assert_compiles([x for build in cases.MAPS.values() for x in compiler.lower_map(build(dtype))])
+
+
+@pytest.mark.parametrize("kind", cases.PASSES)
+def test_every_convolution_compiles(kind):
+    compiler, launches = Compiler(), []
+    for place, geometry in enumerate(cases.GEOMETRIES.values()):
+        conv = cases.convolution(kind, geometry, DTYPES[(place + cases.PASSES.index(kind)) % 3], False)
+        for algorithm in compiler.algorithms(conv):
+            with contextlib.suppress(Unsupported):
+                launches += GpuBackend.lower_conv(compiler, conv, algorithm)
+    compiler.assert_compiles(launches)
+
+
+def test_bfloat16_compiles_for_cards_that_cannot_round_to_it():
+    compiler = Compiler(75)
+    compiler.assert_compiles(compiler.lower_map(cases.MAPS["channel sums"](DType.bfloat16)))
+
+
+def test_a_whole_step_in_bfloat16_compiles():
+    stem = [{"type": "conv", "channels": 64}, "batch_norm", "relu", "max_pool"]
+    layers = [*stem, {"type": "conv", "channels": 64, "groups": 64}, {"type": "dense", "units": "classes"}]
+    data = {"train": "unread", "augment": [{"type": "crop", "padding": 4}, "flip"]}
+    job = parse_job({"name": "step", "data": data, "model": {"layers": layers}, "train": {"batch_size": 128}})
+    compiler = Compiler()
+    blueprint = Blueprint(job, random_data((32, 32, 3), 10, 128), compiler)
+    assert blueprint.precision.storage is DType.bfloat16
+    compiler.assert_compiles([launch for plan in blueprint.plans for launch in plan.launches])
+
+
+def test_a_card_that_the_compiler_does_not_know_is_explained():
+    with pytest.raises(RunError, match=r"may predate the card.*gpu-architecture"):
+        nvrtc.machine_code("", 990)
+
+
+@pytest.mark.parametrize("kind", cases.PASSES)
+@pytest.mark.parametrize("name", ["first layer", "strided", "dilated", "grouped"])
+def test_the_copies_around_cudnn_keep_the_result(name, kind):
+    """NumPy stands in for cuDNN, on the padded geometry and with filters in cuDNN's order."""
+    geometry, slot = cases.GEOMETRIES[name], staging.FILTER_SLOT[kind]
+    shapes = enumerate(geometry.shapes(kind))
+    conv = Conv.plain(kind, geometry, *(Tensor(s, DTYPES[i == slot]) for i, s in shapes))
+    (before, passed, after), problem = staging.staged(conv), staging.Problem.of(conv)
+    assert [(t.shape, t.dtype) for t in passed] == [(shape, DType.bfloat16) for shape in problem.shapes]
+    arrays = {t: np.full(t.shape, np.nan) for t in passed + conv.writes} | cases.random_inputs(conv)
+    for op in before:
+        run_op(op, arrays)
+    a, b, out = (np.moveaxis(arrays[t], 0, 3) if i == slot else arrays[t] for i, t in enumerate(passed))
+    out[...] = convolve(kind, problem.geometry, a.astype(float), b.astype(float))
+    for op in after:
+        run_op(op, arrays)
+    wanted = convolve(kind, geometry, *(arrays[tensor].astype(float) for tensor in conv.reads))
+    np.testing.assert_allclose(arrays[conv.writes[0]], wanted, atol=1e-10)
+
+
+@on_a_card
+@pytest.mark.parametrize("kind", cases.PASSES)
+@pytest.mark.parametrize("name", cases.GEOMETRIES)
+def test_cudnn_in_bfloat16(gpu, name, kind):
+    backend, conv = open_backend(gpu), cases.convolution(kind, cases.GEOMETRIES[name], DType.bfloat16, False)
+    assert cases.check(backend, conv, DType.bfloat16, backend.algorithms(conv))
+
+
+@on_a_card
+@pytest.mark.parametrize("kind", cases.PASSES)
+def test_a_recorded_plan_gives_the_same_bits(gpu, kind):
+    conv = cases.convolution(kind, replace(cases.GEOMETRIES["strided"], batch=64), DType.bfloat16, False)
+    searched, fresh, inputs = open_backend(gpu), open_backend(gpu), cases.random_inputs(conv)
+    algorithm = searched.algorithms(conv)[0]
+    assert algorithm.name.startswith("cudnn")
+    first, second = (cases.execute(backend, conv, inputs, algorithm)[0] for backend in (searched, fresh))
+    assert first.tobytes() == second.tobytes()
+
+
+@on_a_card
+def test_too_large_a_buffer_names_a_remedy(gpu):
+    with pytest.raises(RunError, match=r"no memory left.*micro_batch"):
+        open_backend(gpu).allocate(1 << 50)

@@ -1,0 +1,135 @@
+"""The paths of the GPU templates that the small shapes of the common cases do not reach."""
+
+from dataclasses import asdict, replace
+
+import numpy as np
+import pytest
+
+from cnnctl.backends.base import Address, Algorithm, Unsupported
+from cnnctl.backends.devices import open_backend
+from cnnctl.graph.dtypes import DType
+from cnnctl.graph.ops import Geometry, Map, Store
+from cnnctl.graph.tensor import Tensor
+from cnnctl.kernels.gpu.recipe import Limits
+from cnnctl.kernels.gpu.tiled import Tile
+from tests.backends import cases
+
+F32, F64, BF16 = DType.float32, DType.float64, DType.bfloat16
+WIDE_MAPS = {
+    "pointwise": ((9, 13, 11, 40), None),
+    "flat": ((40008,), None),
+    "channel sums": ((11, 23, 19, 24), (24,)),
+    "ragged strips": ((130, 1, 1, 296), (296,)),
+    "spatial sums": ((5, 21, 20, 16), (5, 1, 1, 16)),
+    "group sums": ((3, 190, 4, 16), (3, 1, 4, 1)),
+    "two terms": ((2, 20000), (20000,)),
+    "total": ((140008,), ()),
+}
+CONVOLUTIONS = {
+    "large tile": ("forward", Geometry(2, (9, 9), 12, 132, (3, 3), padding=(1, 1)), Tile(128, 128, 8, 8)),
+    "split": ("backward_filter", Geometry(3, (9, 7), 8, 36, (3, 3)), Tile(64, 64, 4, 4, 8, 3)),
+    "common factor": (
+        "backward_data",
+        Geometry(2, (17, 11), 12, 8, (3, 4), (4, 3), (3, 5), (2, 2), groups=2),
+        Tile(128, 16, 4, 4, 16, 2),
+    ),
+}
+
+
+def wide_map(name, dtype, offset=0):
+    """`offset` puts the operands where no vector is aligned, as a flat buffer may."""
+    shape, to = WIDE_MAPS[name]
+    x, scale = Tensor(shape, dtype), Tensor(shape[-1:], dtype.widened)
+    for tensor in (x, scale) if offset else ():
+        tensor.move_into(Tensor((tensor.size + offset,), tensor.dtype), offset)
+    y = x.over(shape) * scale.over(shape)
+    sums = [] if to is None else [Store(Tensor(to, dtype.widened), abs(y), how) for how in ("sum", "max")]
+    return Map(shape, (Store(Tensor(shape, dtype), y), *sums))
+
+
+def tiled(tile):
+    return Algorithm("tiled", tuple(asdict(tile).items()))
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [*((name, BF16) for name in WIDE_MAPS), ("channel sums", F32), ("group sums", F64)],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_maps_of_vectors(gpu, name, dtype):
+    op = wide_map(name, dtype)
+    inputs = cases.random_inputs(op)
+    results = (cases.execute(open_backend(device), op, inputs) for device in (gpu, "reference"))
+    for target, ours, wanted in zip(op.writes, *results):
+        np.testing.assert_allclose(ours.astype(float), wanted.astype(float), cases.TOLERANCE[target.dtype])
+
+
+@pytest.mark.parametrize("offset", [1, 2])
+def test_operands_that_are_not_aligned(gpu, offset):
+    op = wide_map("pointwise", BF16, offset)
+    roots = {t.root: np.arange(t.root.size).astype(t.dtype.name) for t in op.reads}
+    x, scale = (roots[t.root][offset:].reshape(t.shape).astype(np.float32) for t in op.reads)
+    (y,) = cases.execute(open_backend(gpu), op, roots)
+    assert y.tobytes() == (x * scale).astype(y.dtype).tobytes()
+
+
+@pytest.mark.parametrize("size", [11, 1 << 16])
+def test_bfloat16_rounds_to_nearest_even(gpu, size):
+    edges = [0x3F808000, 0x3F818000, 0x3F808001, 0x7F7FFFFF, 0x7F800000, 0xFF800000, 0x7F800001, 0xFFFFFFFF]
+    values = np.resize(np.array(edges, np.uint32).view(np.float32), size)
+    x = Tensor((size,), F32)
+    op = Map(x.shape, (Store(Tensor(x.shape, BF16), x.over(x.shape)),))
+    (y,) = cases.execute(open_backend(gpu), op, {x: values})
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(y.astype(np.float32), values.astype(y.dtype).astype(np.float32))
+
+
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_tiles(gpu, name):
+    kind, geometry, tile = CONVOLUTIONS[name]
+    assert cases.check(open_backend(gpu), cases.convolution(kind, geometry, F32, False), F32, [tiled(tile)])
+
+
+@pytest.mark.parametrize("kind", cases.PASSES)
+@pytest.mark.parametrize(
+    "geometry",
+    [Geometry(3, (38, 37), 32, 32, (5, 3), (2, 2), (2, 1), groups=32), cases.GEOMETRIES["strided"]],
+    ids=["depthwise", "strided"],
+)
+def test_convolutions_in_bfloat16(gpu, geometry, kind):
+    backend, conv = open_backend(gpu), cases.convolution(kind, geometry, BF16, False)
+    assert cases.check(backend, conv, BF16, backend.algorithms(conv)[:1])
+
+
+@pytest.mark.parametrize("limits", [Limits(1, 256), Limits(24, 1024), Limits(256, 4096)], ids=str)
+def test_small_groups(gpu, limits):
+    backend = open_backend(gpu)
+    backend.limits = limits
+    conv = cases.convolution("backward_filter", cases.GEOMETRIES["strided"], F32, False)
+    op, algorithm = wide_map("channel sums", F32), Algorithm("tiled")
+    assert cases.check(backend, conv, F32, [algorithm]) and cases.check(backend, op, F32)
+    for launch in backend.lower_conv(conv, algorithm) + backend.lower_map(op):
+        kernel = launch.kernel.trace()
+        assert kernel.threads <= limits.threads
+        assert sum(a.size * 4 for a in kernel.arrays if a.space == "shared") <= limits.shared_bytes
+    with pytest.raises(Unsupported, match="more threads or shared memory"):
+        backend.lower_conv(conv, tiled(Tile(128, 128, 8, 8)))
+
+
+def test_variants_are_other_tiles_that_fit(gpu):
+    backend = open_backend(gpu)
+    conv = cases.convolution("forward", replace(cases.GEOMETRIES["3x3"], batch=512), F64, False)
+    (usual,) = (algorithm for algorithm in backend.algorithms(conv) if algorithm.name == "tiled")
+    variants = backend.variants(conv, usual)
+    assert variants and usual not in variants
+    assert all(backend.lower_conv(conv, variant) for variant in variants)
+
+
+def test_runs_repeat_and_a_profile_is_one_of_them(gpu):
+    backend, counter = open_backend(gpu), Tensor((), DType.int32)
+    address = Address(backend.allocate(8), 4)
+    launches = backend.lower_map(Map((), (Store(counter, counter.at() + 1),)))
+    twice = backend.link(launches * 2, lambda _: address)
+    twice.run(3)
+    assert [seconds > 0 for seconds in twice.profile()] == [True, True]
+    assert backend.read(Address(address.buffer, 0), 8).view(np.int32).tolist() == [0, 8]

@@ -1,0 +1,46 @@
+"""Whole runs on the GPU back ends. Their parity with PyTorch is in tests/training."""
+
+import numpy as np
+import pytest
+
+import cnnctl
+from cnnctl.training.checkpoint import read_checkpoint
+from tests.runs import STEPS, Stopper, outcome, write_job
+
+
+def train(job, folder, *overrides, **settings):
+    cnnctl.train(job, overrides, out=folder, **settings)
+    return outcome(folder)
+
+
+@pytest.fixture
+def job(tmp_path):
+    return write_job(tmp_path)
+
+
+def test_bfloat16_follows_float32_and_keeps_wide_weights(gpu, job, tmp_path):
+    narrow, _ = train(job, tmp_path / "narrow", f"device={gpu}", "precision=bfloat16")
+    wide, _ = train(job, tmp_path / "wide", "device=cpu")
+    losses = [[line["train_loss"] for line in run] for run in (narrow, wide)]
+    assert losses[0] == pytest.approx(losses[1], rel=0.05) and losses[0] != losses[1]
+    weight = read_checkpoint(tmp_path / "narrow" / "last.safetensors").tensors["stem.weight"]
+    assert weight.dtype == np.float32 and (weight.view(np.uint32) & 0xFFFF).any()
+
+
+def test_a_resumed_run_repeats_every_bit(gpu, job, tmp_path):
+    settings = (f"device={gpu}", "precision=bfloat16")
+    with pytest.raises(cnnctl.Interrupted):
+        train(job, tmp_path / "stopped", *settings, watcher=Stopper(STEPS + 1))
+    assert train(job, tmp_path / "stopped", *settings, resume=True) == train(
+        job, tmp_path / "whole", *settings
+    )
+
+
+def test_a_run_moves_between_devices(gpu, job, tmp_path):
+    whole, _ = train(job, tmp_path / "whole", "device=cpu")
+    for first, second in [("cpu", gpu), (gpu, "cpu")]:
+        folder = tmp_path / first
+        with pytest.raises(cnnctl.Interrupted):
+            train(job, folder, f"device={first}", watcher=Stopper(STEPS + 1))
+        moved, _ = train(job, folder, f"device={second}", resume=True)
+        assert moved[-1]["train_loss"] == pytest.approx(whole[-1]["train_loss"], rel=0.05)

@@ -1,0 +1,44 @@
+import pytest
+
+from cnnctl.backends.devices import open_backend
+from cnnctl.errors import InputError, RunError
+from cnnctl.graph.dtypes import DType
+from cnnctl.graph.ops import Geometry
+from tests.backends import cases
+
+cl = pytest.importorskip("pyopencl")
+executable = pytest.importorskip("cnnctl.backends.opencl.executable")
+pytestmark = pytest.mark.parametrize("gpu", ["opencl"], indirect=True)
+
+
+def test_a_launch_in_pieces_gives_the_same_results(gpu, monkeypatch):
+    monkeypatch.setattr(executable, "MOST_OPERATIONS", 200_000)
+    backend, op = open_backend(gpu), cases.MAPS["long"](DType.float32)
+    assert len(executable.pieces(None, backend.lower_map(op)[0].kernel)) > 3
+    assert cases.check(backend, op, DType.float32)
+
+
+@pytest.mark.parametrize("kind", cases.PASSES)
+def test_no_piece_of_a_huge_convolution_is_long(gpu, kind):
+    geometry = Geometry(256, (224, 224), 256, 256, (3, 3), padding=(1, 1))
+    backend, conv = open_backend(gpu), cases.convolution(kind, geometry, DType.float32, False)
+    recipe = backend.lower_conv(conv, backend.algorithms(conv)[0])[0].kernel
+    pieces = executable.pieces(None, recipe)
+    assert len(pieces) >= geometry.flops / 2 / executable.MOST_OPERATIONS
+    assert sum(piece.arguments[1][0] for piece in pieces) == recipe.groups * recipe.threads
+
+
+def test_a_buffer_above_the_devices_limit_is_refused(gpu):
+    backend = open_backend(gpu)
+    with pytest.raises(InputError, match=rf"one buffer.*allows {backend.largest_buffer:,}.*micro_batch"):
+        backend.allocate(backend.largest_buffer + 1)
+
+
+def test_running_out_of_memory_names_a_remedy(gpu, monkeypatch):
+    def full(*_):
+        code = cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE
+        raise cl.MemoryError(cl._cl._ErrorRecord(routine="clEnqueueFillBuffer", code=code, msg=""))
+
+    monkeypatch.setattr(cl, "enqueue_fill_buffer", full)
+    with pytest.raises(RunError, match=r"no memory left for another 1,000 bytes.*micro_batch"):
+        open_backend(gpu).allocate(1000)

@@ -1,0 +1,26 @@
+import math
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cnnctl.backends.reference.evaluate import evaluate
+from cnnctl.graph.expr import index
+from cnnctl.graph.tensor import flat_offset, unravel
+from cnnctl.kernels.offsets import known_factor, rejoined
+
+SHAPES = st.lists(st.integers(1, 6), min_size=1, max_size=4)
+
+
+@given(SHAPES)
+def test_a_position_is_put_back_together(shape):
+    number = index(0, math.prod(shape))
+    assert rejoined(flat_offset(shape, unravel(number, shape))) is number
+
+
+@given(SHAPES, SHAPES, st.integers(1, 8), st.integers(0, 8))
+def test_any_offset_keeps_its_value_and_its_factor(shape, other, scale, shift):
+    offset = flat_offset(other, unravel(index(0, 2000), shape)) * scale + shift
+    before, after = evaluate([offset, rejoined(offset)], (2000,), {})
+    assert (before == after).all()
+    assert math.gcd(int(np.gcd.reduce(before)), known_factor(offset)) == known_factor(offset)
