@@ -1,0 +1,142 @@
+import os
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from cnnctl.backends.base import Address, Algorithm, Unsupported
+from cnnctl.backends.cpu import CpuBackend
+from cnnctl.backends.cpu.codegen import compile_object, host_target
+from cnnctl.backends.cpu.library import Library
+from cnnctl.backends.cpu.walker import walker_source
+from cnnctl.graph.dtypes import DType
+from cnnctl.graph.ops import Geometry, Map, Store
+from cnnctl.graph.tensor import Tensor
+from cnnctl.kernels.cpu import lookahead
+from cnnctl.kernels.cpu.target import Target
+from cnnctl.kernels.llvm import print_llvm
+from tests.backends import cases
+
+TARGETS = {
+    "avx512": Target("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx,+fma,+avx512f"),
+    "avx2": Target("x86_64-pc-windows-msvc", "haswell", "+avx,+avx2,+fma"),
+    "sse": Target("x86_64-unknown-linux-gnu", "x86-64", "+sse2"),
+    "neon": Target("arm64-apple-darwin", "apple-m1", "+neon"),
+}
+
+
+def random_geometry(rng):
+    def pair(*options):
+        return rng.choice(options), rng.choice(options)
+
+    kernel, dilation = pair(1, 2, 3, 3, 3, 5), pair(1, 1, 1, 1, 2)
+    size = tuple(d * (k - 1) + rng.randint(1, 14) for k, d in zip(kernel, dilation))
+    groups, channels = rng.choice([(1, pair(1, 3, 10, 16, 50, 70)), (3, pair(4, 5, 17)), (19, (1, 1))])
+    padded = (kernel, pair(1, 1, 1, 2, 3), pair(0, 1, 2), dilation, groups)
+    return Geometry(rng.randint(1, 5), size, *(groups * each for each in channels), *padded)
+
+
+def random_case(seed, backend):
+    """A convolution and one of its algorithms, with small knobs so that every loop runs more than once."""
+    rng = random.Random(seed)
+    conv = cases.convolution(cases.PASSES[seed % 3], random_geometry(rng), DType.float32, rng.random() < 0.7)
+    supported = [algorithm for algorithm in backend.algorithms(conv) if algorithm.knobs]
+    algorithm = rng.choice([supported[0], rng.choice(supported)])
+    knobs = dict(algorithm.knobs, cells=rng.choice([3, 7, 20, 64]))
+    if algorithm.name != "depthwise":
+        knobs |= {"vectors": rng.randint(1, 3), "repack": rng.randint(0, 1)}
+    if algorithm.name not in ("depthwise", "im2col"):
+        knobs["depth"] = rng.choice([16, 32])
+    return conv, replace(algorithm, knobs=tuple(knobs.items()))
+
+
+@pytest.mark.parametrize("seed", range(32))
+def test_random_convolutions_at_each_vector_width(seed):
+    backend = CpuBackend(threads=5, target=list(TARGETS.values())[seed % 4])
+    conv, algorithm = random_case(seed, backend)
+    assert cases.check(backend, conv, DType.float32, [algorithm])
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_random_reductions_at_each_vector_width(seed):
+    rng = random.Random(seed)
+    shape = tuple(rng.choice([1, 2, 7, 19, 40]) for _ in range(rng.randint(0, 2))) + rng.choice(
+        [(3,), (301,), (1,)]
+    )
+    x, to = Tensor(shape, DType.float32).over(shape), tuple(rng.choice([1, size]) for size in shape)
+    stores = (Store(Tensor(to, DType.float32), x * x, "sum"), Store(Tensor(to, DType.float32), x - 9, "max"))
+    backend = CpuBackend(target=list(TARGETS.values())[seed % 4])
+    assert cases.check(backend, Map(shape, stores), DType.float32)
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_kernels_compile_for_other_processors(name):
+    target = TARGETS[name]
+    backend = CpuBackend(target=target)
+    conv = cases.convolution("forward", cases.GEOMETRIES["3x3"], DType.float32, fused=True)
+    launches = backend.lower_conv(conv, Algorithm("winograd_4x4"))
+    launches += backend.lower_map(cases.MAPS["erf"](DType.float32))
+    sources = [print_llvm(launch.kernel.trace(), "kernel") for launch in launches]
+    assert f"<{target.lanes(DType.float32)} x float>" in sources[1]
+    for source in [*sources, walker_source(target, "kernel")]:
+        assert b"kernel" in compile_object(source, target)
+
+
+@pytest.mark.parametrize("kind", cases.PASSES)
+def test_bits_do_not_depend_on_threads(kind):
+    """Large enough for prefetching, and for the threads to cut the channels differently."""
+    conv = cases.convolution(kind, Geometry(4, (34, 34), 120, 120, (1, 1)), DType.float32, fused=True)
+    assert conv.reads[0].nbytes >= lookahead.SMALLEST
+    inputs, algorithm = cases.random_inputs(conv), CpuBackend().algorithms(conv)[0]
+    one, many = (cases.execute(CpuBackend(threads), conv, inputs, algorithm) for threads in (1, 48))
+    assert all(map(np.array_equal, one, many))
+    assert cases.check(CpuBackend(1), conv, DType.float32, [algorithm])
+
+
+def test_each_launch_waits_for_the_one_before_over_many_steps():
+    backend, shape = CpuBackend(threads=8), (40, 1000)
+    a, b = Tensor(shape, DType.int32), Tensor(shape, DType.int32)
+    n, i = a.over(shape).args
+    ops = [Map(shape, (Store(to, source.at(39 - n, i) + 1),)) for source, to in ((a, b), (b, a))]
+    buffers = {tensor: backend.allocate(tensor.nbytes) for tensor in (a, b)}
+    launches = [launch for op in ops for launch in backend.lower_map(op)]
+    executable = backend.link(launches, lambda tensor: Address(buffers[tensor], 0))
+    for count in (1, 0, 300, 2):
+        executable.run(count)
+    assert len(executable.profile()) == 2
+    assert (buffers[a].view(np.int32) == 2 * 304).all()
+
+
+def test_denormals_are_flushed_in_kernels_only():
+    x, tiny = Tensor((9,), DType.float32), np.full(9, 1e-30, np.float32)
+    op = Map((9,), (Store(Tensor((9,), DType.float32), x.over((9,)) * 1e-10),))
+    assert not cases.execute(CpuBackend(), op, {x: tiny})[0].any()
+    assert (tiny * np.float32(1e-10)).all()
+
+
+def test_a_damaged_or_unwritable_cache_does_no_harm(tmp_path, monkeypatch):
+    recipe = CpuBackend().lower_map(cases.MAPS["scalar"](DType.float32))[0].kernel
+    monkeypatch.setenv("CNNCTL_CACHE", str(tmp_path))
+    Library(host_target()).kernels([recipe], 1)
+    (path,) = (path for path in tmp_path.rglob("*") if path.is_file())
+    whole = path.read_bytes()
+    path.write_bytes(whole[:-9])
+    Library(host_target()).kernels([recipe], 1)
+    assert path.read_bytes() == whole
+    monkeypatch.setenv("CNNCTL_CACHE", os.fspath(path / "below a file"))
+    assert Library(host_target()).kernels([recipe], 1)[0].address
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "cause"),
+    [
+        (Algorithm("fft"), "algorithms are direct"),
+        (Algorithm("depthwise"), "one filter per channel"),
+        (Algorithm("direct", (("cells", 9), ("colour", 1))), "no knob colour"),
+    ],
+)
+def test_unsupported_algorithms_say_why(algorithm, cause):
+    conv = cases.convolution("forward", cases.GEOMETRIES["3x3"], DType.float32, fused=False)
+    with pytest.raises(Unsupported, match=cause):
+        CpuBackend().lower_conv(conv, algorithm)

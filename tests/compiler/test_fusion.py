@@ -1,0 +1,110 @@
+import random
+
+import numpy as np
+import pytest
+
+from cnnctl.backends.reference.evaluate import run_op
+from cnnctl.compiler.fusion import fuse
+from cnnctl.compiler.gradients import gradients
+from cnnctl.graph import maths
+from cnnctl.graph.builder import Graph, Precision
+from cnnctl.graph.convolution import convolve
+from cnnctl.graph.dtypes import DType
+from cnnctl.graph.moments import moments
+from cnnctl.graph.ops import Conv, Geometry, Map
+from cnnctl.graph.tensor import Tensor
+from cnnctl.graph.windows import pool
+
+SHAPE = (3, 6, 6, 16)
+
+
+class Sketch:
+    """Builds networks straight on a graph."""
+
+    def __init__(self, wide_sums=True):
+        self.graph, self.parameters = Graph(Precision(DType.float64, wide_sums)), []
+        self.x = Tensor(SHAPE, DType.float64, persistent=True)
+
+    def parameter(self, *shape):
+        self.parameters.append(Tensor(shape, DType.float64, persistent=True))
+        return self.parameters[-1]
+
+    def conv(self, x):
+        geometry = Geometry(3, (6, 6), 16, 16, (3, 3), padding=(1, 1))
+        return convolve(self.graph, x, self.parameter(*geometry.filter_shape), geometry)
+
+    def norm(self, x):
+        mean, variance = moments(self.graph, x, (16,))
+        scale = self.graph.map(lambda w, v: w / maths.sqrt(v + 0.1), self.parameter(16), variance)
+        return self.graph.map(lambda x, m, s, b: (x - m) * s + b, x, mean, scale, self.parameter(16))
+
+    def relu(self, x):
+        return self.graph.map(lambda x: maths.maximum(x, 0), x)
+
+    def smooth(self, x):
+        return self.graph.map(maths.erf, x)
+
+    def pool(self, x):
+        return pool(self.graph, "max", x, (3, 3), (1, 1), (1, 1))
+
+    def through_view(self, x):
+        return self.graph.reshape(self.relu(self.graph.reshape(x, (3, 1, 36, 16))), SHAPE)
+
+    def with_state(self, x):
+        """Reads state, and overwrites it before the result is used."""
+        state = Tensor((16,), DType.float64, persistent=True)
+        y = self.graph.map(lambda x, s: x + s, x, state)
+        self.graph.assign({state: state.over((16,)) * 2})
+        return y
+
+    def trained(self, y):
+        loss = self.graph.sum(lambda y: y * y, y)
+        return [loss, *gradients(self.graph, loss, self.parameters).values()]
+
+
+def results(ops, keep, sources):
+    rng = np.random.default_rng(0)
+    storage = {source: rng.standard_normal(source.size) / 4 for source in sources}
+    arrays = {}
+    for tensor in (tensor for op in ops for tensor in op.tensors):
+        flat = storage.setdefault(tensor.root, np.full(tensor.root.size, np.nan))
+        arrays[tensor] = flat.reshape(tensor.shape)
+    for op in ops:
+        run_op(op, arrays)
+    return [storage[tensor] for tensor in (*keep, *sources)]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_fusion_changes_no_result(seed):
+    rng, net = random.Random(seed), Sketch(wide_sums=seed % 4 < 2)
+    steps = [net.conv, net.conv, net.norm, net.relu, net.smooth, net.pool, net.through_view, net.with_state]
+    maps = [net.conv(net.x)]
+    for _ in range(10):
+        joined = net.graph.map(lambda a, b: a + b, maps[-1], rng.choice(maps))
+        maps.append(rng.choice(steps)(joined if rng.random() < 0.3 else maps[-1]))
+    keep, ops = net.trained(maps[-1]), net.graph.ops
+    sources = list(dict.fromkeys(t for op in ops for t in op.tensors if t.persistent))
+    fused = fuse(ops, keep, into_convolutions=seed % 2 == 0)
+    assert len(fused) < len(ops)
+    for ours, expected in zip(results(fused, keep, sources), results(ops, keep, sources)):
+        np.testing.assert_allclose(ours, expected, rtol=1e-9, atol=1e-9, equal_nan=False)
+
+
+def test_a_norm_and_relu_between_convolutions_take_no_pass_of_their_own():
+    net = Sketch()
+    y = net.conv(net.relu(net.norm(net.conv(net.x))))
+    keep = net.trained(y)
+    ops = fuse(net.graph.ops, keep, into_convolutions=True)
+    assert [op.writes for op in ops if isinstance(op, Map) and op.shape == SHAPE] == [keep[:1]]  # the loss
+    # The first convolution's data gradient, which nobody needs, is gone too.
+    kinds = [op.kind for op in ops if isinstance(op, Conv)]
+    assert kinds == ["forward", "forward", "backward_filter", "backward_data", "backward_filter"]
+    assert [len(op.stores) for op in ops if isinstance(op, Conv) and op.kind == "backward_data"] == [3]
+
+
+def test_convolutions_stay_plain_for_devices_that_need_it():
+    net = Sketch()
+    y = net.conv(net.relu(net.norm(net.conv(net.x))))
+    for op in fuse(net.graph.ops, net.trained(y), into_convolutions=False):
+        if isinstance(op, Conv):
+            assert [x.op for x in (*op.operands, *op.epilogue.formulas)] == ["load", "load", "result"]
