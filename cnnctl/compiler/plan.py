@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -30,6 +31,7 @@ class Program:
 class Plan:
     launches: Sequence[Launch]
     offsets: dict[Tensor, int]
+    setup: Sequence[Launch] = ()  # run once, on linking. A plan with any needs the pool to itself
 
     @property
     def pool_bytes(self) -> int:
@@ -37,7 +39,7 @@ class Plan:
 
     @property
     def persistent(self) -> set[Tensor]:
-        return {t.root for launch in set(self.launches) for t in launch.tensors if t.root.persistent}
+        return {t.root for x in {*self.setup, *self.launches} for t in x.tensors if t.root.persistent}
 
 
 class Planner:
@@ -87,7 +89,9 @@ class Planner:
     def _plan(self, ops: Sequence[Op], place: Callable[..., dict[Tensor, int]]) -> Plan:
         program = self._program
         body, finish = ([x for op in part for x in self._lower(op)] for part in (ops, program.finish))
-        return Plan(body * program.slices + finish, place(lifetimes(body + finish, program.outputs)))
+        setup, body = _split_setup(body)
+        keep = [*program.outputs, *(tensor for launch in setup for tensor in launch.writes)]
+        return Plan(body * program.slices + finish, place(lifetimes(setup + body + finish, keep)), setup)
 
     def _lower(self, op: Op) -> list[Launch]:
         if op not in self._lowered:
@@ -97,6 +101,24 @@ class Planner:
             )
             self._lowered[op] = launches
         return self._lowered[op]
+
+
+def _split_setup(launches: Sequence[Launch]) -> tuple[list[Launch], list[Launch]]:
+    """Those that depend on constants alone, such as the packing of trained filters, and the others."""
+    writers = Counter(tensor.root for launch in launches for tensor in launch.writes)
+    known: set[Tensor] = set()
+    setup: list[Launch] = []
+    others: list[Launch] = []
+    for launch in launches:
+        written = {tensor.root for tensor in launch.writes}
+        read = {tensor.root for tensor in launch.tensors} - written
+        final = all(writers[tensor] == 1 and not tensor.persistent for tensor in written)
+        if read and final and all(tensor.constant or tensor in known for tensor in read):
+            setup.append(launch)
+            known |= written
+        else:
+            others.append(launch)
+    return setup, others
 
 
 def workspace_bytes(op: Op, launches: Sequence[Launch]) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -29,7 +30,10 @@ class Runtime:
         self._buffers = {t: backend.adopt(_as_bytes(t, values)) for t, values in (constants or {}).items()}
 
     def link(self, plan: Plan) -> Executable:
-        return self.backend.link(plan.launches, lambda tensor: self._address(tensor, plan.offsets))
+        address = functools.partial(self._address, offsets=plan.offsets)
+        if plan.setup:
+            self.backend.link(plan.setup, address).run()
+        return self.backend.link(plan.launches, address)
 
     def address(self, tensor: Tensor) -> Address:
         """Where the last plan that has this tensor keeps it."""

@@ -26,6 +26,7 @@ class Tensor:
     persistent: bool = False
     base: Tensor | None = None
     offset: int = 0
+    constant: bool = False  # persistent, and never written once a plan that reads it has been linked
 
     def __repr__(self) -> str:
         return f"{self.name}<{self.dtype.name} {'x'.join(map(str, self.shape))}>"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from cnnctl.backends.base import Backend
 from cnnctl.compiler.fusion import fuse
@@ -22,7 +23,8 @@ from cnnctl.training.tasks import Outputs
 class Inference:
     """A description only. The host copies each batch in, so one program serves data of any length.
 
-    It reads the flat buffer `weights`, if given, and writes nothing that training keeps.
+    It reads the flat buffer `weights`, if given, and writes nothing that training keeps. Otherwise its own
+    must be written before it is linked.
     """
 
     def __init__(
@@ -53,7 +55,7 @@ class Inference:
 
         self.unfused, self.layers = graph.ops, network.summary
         self.segments = all_segments(network)
-        self.weights = weights or self.segments.buffer("weights", precision.real)
+        self.weights = weights or replace(self.segments.buffer("weights", precision.real), constant=True)
         self.segments.move(tensors_by_name(network), self.weights)
 
 
