@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 from benchmarks.rivals import MODES, Rival
+from benchmarks.turns import race
 from cnnctl.job.zoo import read_entry, zoo_entry
 from cnnctl.training import timing
 from cnnctl.training.synthetic import random_data, synthetic_trainer
@@ -31,7 +32,7 @@ STANDARD = {
 }
 ODD = {"odd_plain": (24, 200), "odd_residual": (50, 200), "odd_separable": (20, 200)}
 BATCHES = STANDARD | ODD
-RATE, TURNS, TURN_SECONDS = 0.01, 7, 0.5
+RATE = 0.01
 
 
 def start(name, device):
@@ -77,16 +78,6 @@ def time_rival(rival, batch, count):
     losses = [rival.step(*batch) for _ in range(count)]
     losses[-1].item()  # waits for a GPU
     return (time.perf_counter() - started) / count
-
-
-def race(timers):
-    counts = {name: max(1, int(TURN_SECONDS / min(timer(1), timer(1)))) for name, timer in timers.items()}
-    turns = {name: [] for name in timers}
-    for _ in range(TURNS):
-        for name, timer in timers.items():
-            time.sleep(0.05)  # until the last one's threads have stopped spinning
-            turns[name].append(timer(min(counts[name], 200)))
-    return {name: 1e3 * statistics.median(seconds) for name, seconds in turns.items()}
 
 
 def main():

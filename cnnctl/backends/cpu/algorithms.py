@@ -139,8 +139,8 @@ class Rules:
         if self.conv.kind == "backward_filter":
             return Knobs(256 if self.sources <= FEW_CHANNELS else 128, vectors)
         depth = even_size(self.sources // g.groups, max(32, (32 << 10) // (taps * panel)), self.lanes)
-        cells = max(100, min(fitting, 512))
-        repack = self.cells((1, 1)) <= cells
+        cells = max(100, min(fitting // 2, 512))
+        repack = self.cells((1, 1)) <= cells and not self.conv.operands[1].attr.root.constant
         return Knobs(cells, vectors, self.sources if name == "im2col" else depth, int(repack))
 
     def _winograd_knobs(self, tile: tuple[int, int], vectors: int) -> Knobs:

@@ -79,7 +79,8 @@ class ConvTemplate(ABC):
             RUN_FLOPS * (self.steps[0] + self.yields[0]) / per_cell,
         )
         self.boxes = cut(cells, knobs.cells, self.slides, self.tile, *costs)
-        self.most_shares = min(MOST_SHARES, ceil_div(conv.geometry.flops, LEAST_SHARE))
+        self.effort = (per_cell + STAGING_FLOPS * math.prod(self.steps) * self.sources) * math.prod(cells)
+        self.most_shares = min(MOST_SHARES, ceil_div(self.effort, LEAST_SHARE))
 
     @property
     def planes(self) -> int:
@@ -107,7 +108,7 @@ class ConvTemplate(ABC):
             rounds = ceil_div(self.shares * blocks, self.threads)
             return (rounds + 0.1) / blocks * (1 + 12 * blocks / self.results)  # each block stages anew
 
-        return 1 if self.conv.geometry.flops < 4 * LEAST_SHARE else min(range(1, self.threads + 1), key=cost)
+        return 1 if self.effort < 4 * LEAST_SHARE else min(range(1, self.threads + 1), key=cost)
 
     def panels(self, work: Work) -> Iterator[tuple[Expr, Expr, int]]:
         with work.k.loop(self.groups) as group:

@@ -1,0 +1,17 @@
+"""Times contestants in turns, so that a change in the machine's speed falls on all alike."""
+
+import statistics
+import time
+
+TURNS, TURN_SECONDS, MOST_REPEATS = 7, 0.5, 200
+
+
+def race(timers):
+    """Each timer takes a count and gives seconds per repeat. Returns each one's median, in milliseconds."""
+    counts = {name: int(TURN_SECONDS / min(timer(1), timer(1))) for name, timer in timers.items()}
+    turns = {name: [] for name in timers}
+    for _ in range(TURNS):
+        for name, timer in timers.items():
+            time.sleep(0.1)  # until the last one's threads have stopped spinning
+            turns[name].append(timer(max(1, min(counts[name], MOST_REPEATS))))
+    return {name: 1e3 * statistics.median(seconds) for name, seconds in turns.items()}
