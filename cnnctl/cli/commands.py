@@ -1,5 +1,6 @@
 """The commands. Each imports the engine itself, so that --help answers at once."""
 
+import shlex
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -25,6 +26,21 @@ Overrides = Annotated[list[str] | None, Argument(metavar="KEY=VALUE", help="Such
 RunPath = Annotated[Path, Argument(metavar="RUN", help="A run folder (its best checkpoint) or a checkpoint.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on stdout.")]
 CsvFile = Annotated[Path | None, Option("--csv", metavar="FILE", help="Write a row per sample to this file.")]
+
+
+@app.command()
+def init(
+    data: Annotated[str, Argument(metavar="DATA", help="Class folders, a CSV list, arrays or a known name.")],
+    out: Annotated[Path | None, Option(metavar="FILE", help="A new job file. [default: NAME.yaml]")] = None,
+    label: Annotated[str | None, Option(metavar="COLUMN", help="The CSV column with the class.")] = None,
+    scratch: Annotated[bool, Option("--scratch", help="Use no pretrained weights.")] = False,
+) -> None:
+    """Write a starter job for some data, and show it."""
+    from cnnctl import api
+
+    starter = api.init(data, out, label=label, scratch=scratch)
+    say(starter.text)
+    say(f"Wrote {starter.path}. Next: {shlex.join(['cnnctl', 'train', str(starter.path)])}", sys.stderr)
 
 
 @app.command()
@@ -155,9 +171,9 @@ def inspect(
 
 @app.command()
 def export(
-    run: RunPath, to: Annotated[Path, Option(metavar="FILE", help="A .safetensors or .npz file.")]
+    run: RunPath, to: Annotated[Path, Option(metavar="FILE", help="An .onnx, .safetensors or .npz file.")]
 ) -> None:
-    """Write a run's weights, with PyTorch's names and layouts."""
+    """Write a run as a verified ONNX model, or its weights with PyTorch's names and layouts."""
     from cnnctl import api
 
     api.load(run).export(to)

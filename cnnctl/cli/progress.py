@@ -28,6 +28,9 @@ class Lines(Watcher):
         say(text, self._stream)
         self._said_at = time.monotonic()
 
+    def downloaded(self, name: str, done: int, total: int) -> None:
+        self.advance("downloading", done >> 20, max(done, total) >> 20, f"MiB of {name}")
+
     def decoded(self, done: int, total: int) -> None:
         self.advance("reading images", done, total, "")
 

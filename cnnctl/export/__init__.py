@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cnnctl.errors import InputError
+from cnnctl.errors import InputError, needs_extra
 from cnnctl.training.checkpoint import Checkpoint
 from cnnctl.training.files import write_file, writing
 
@@ -23,7 +23,17 @@ def _npz(checkpoint: Checkpoint) -> bytes:
     return archive.getvalue()
 
 
-FORMATS: dict[str, Callable[[Checkpoint], bytes]] = {".safetensors": _safetensors, ".npz": _npz}
+def _onnx(checkpoint: Checkpoint) -> bytes:
+    with needs_extra("onnx", "ONNX export"):
+        from cnnctl.export.onnx import encode
+    return encode(checkpoint)
+
+
+FORMATS: dict[str, Callable[[Checkpoint], bytes]] = {
+    ".onnx": _onnx,
+    ".safetensors": _safetensors,
+    ".npz": _npz,
+}
 
 
 def export(checkpoint: Checkpoint, path: Path) -> None:

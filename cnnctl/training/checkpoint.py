@@ -6,6 +6,7 @@ stand under their PyTorch names, so any safetensors reader can use them.
 
 from __future__ import annotations
 
+import json
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,11 +16,12 @@ import safetensors.numpy
 from numpy.typing import NDArray
 from pydantic import BaseModel, ValidationError
 
-from cnnctl.data import Preprocessing
+from cnnctl.data import Expected, Preprocessing
 from cnnctl.errors import InputError
 
 FORMAT = 1
 TRAINING = "training/"  # starts the names of the tensors that only resuming needs
+DTYPES = {"<f4": "F32", "<f8": "F64"}  # as safetensors spells them
 Arrays = dict[str, NDArray[Any]]
 
 
@@ -69,6 +71,7 @@ class Weights:
 
     tensors: Arrays
     meaning: Meaning | None = None
+    expected: Expected | None = None  # their input, where it is known from elsewhere
 
     def encode(self) -> bytes:
         metadata = {"cnnctl": self.meaning.model_dump_json()} if self.meaning else None
@@ -87,9 +90,20 @@ class Checkpoint:
         return Weights(tensors, Meaning(classes=self.record.classes, preprocessing=self.record.preprocessing))
 
     def encode(self) -> bytes:
+        return b"".join(self.pieces())
+
+    def pieces(self) -> list[bytes | memoryview]:
+        """The file, with no copy of a tensor. The library's writer makes two, at training's peak of memory."""
         record = self.record.model_dump_json()
         metadata = {"cnnctl_format": str(FORMAT), "record": record, "crc32": _checksum(record, self.tensors)}
-        return safetensors.numpy.save(self.tensors, metadata)
+        header: dict[str, Any] = {"__metadata__": metadata}
+        start, arrays = 0, dict(sorted(self.tensors.items()))
+        for name, array in arrays.items():
+            span = [start, start := start + array.nbytes]
+            header[name] = {"dtype": DTYPES[array.dtype.str], "shape": array.shape, "data_offsets": span}
+        text = json.dumps(header).encode()
+        text += b" " * (-len(text) % 8)
+        return [len(text).to_bytes(8, "little"), text, *(array.data for array in arrays.values())]
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
@@ -97,10 +111,14 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 
 def read_weights(path: Path) -> Weights:
-    """From a checkpoint or any other safetensors file."""
+    """From a checkpoint or any other safetensors file. 16-bit floats are widened."""
+    import ml_dtypes  # which also teaches NumPy, and so safetensors, the name bfloat16
+
     tensors, metadata = _read_safetensors(path)
     if "cnnctl_format" in metadata:
         return _verified(path, tensors, metadata).weights
+    narrow = (ml_dtypes.bfloat16, "float16")
+    tensors = {name: a.astype("float32") if a.dtype in narrow else a for name, a in tensors.items()}
     try:
         return Weights(
             tensors, Meaning.model_validate_json(metadata["cnnctl"]) if "cnnctl" in metadata else None
@@ -117,8 +135,8 @@ def _read_safetensors(path: Path) -> tuple[Arrays, dict[str, str]]:
             return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
     except safetensors.SafetensorError as error:
         raise Damaged(f"{path} is damaged, or not a safetensors file ({error}). Use another copy.") from None
-    except TypeError as error:
-        raise InputError(f"{path}: {error}. Save the weights as float32 or float16.") from None
+    except (TypeError, AttributeError) as error:  # a type that NumPy lacks
+        raise InputError(f"{path}: {error}. Save the weights as float32, float16 or bfloat16.") from None
     except OSError as error:
         raise InputError(f"cannot read {path}: {error}") from None
 

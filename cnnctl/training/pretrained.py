@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +11,16 @@ import numpy as np
 from cnnctl.data import Expected
 from cnnctl.errors import InputError
 from cnnctl.job import Job
-from cnnctl.layers import Network
+from cnnctl.job.zoo import zoo_entry
+from cnnctl.layers import Network, flatten
+from cnnctl.layers.linear import Conv
 from cnnctl.training.checkpoint import Arrays, Weights, read_weights
 from cnnctl.training.folder import checkpoint_of
+from cnnctl.training.hub import CONFIG, WEIGHTS, fetch, read_config
+from cnnctl.training.watcher import Watcher
+
+IMAGENET_CLASSES = 1000
+IMAGENET = Expected(3, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), (224, 224), "bicubic")
 
 
 @dataclass(frozen=True)
@@ -24,22 +31,42 @@ class Match:
     note: str
 
 
-def read_pretrained(job: Job) -> Weights | None:
+def read_pretrained(job: Job, watcher: Watcher) -> Weights | None:
     source = job.model.weights
     if source is None:
         return None
-    if not isinstance(source, Path):
-        raise InputError(f"model.weights: cannot fetch {source}. Give the path of its .safetensors file.")
-    weights = read_weights(checkpoint_of(source))
+    path = _file_of(source) if isinstance(source, Path) else fetch(source, watcher.downloaded)
+    weights = read_weights(path)
     for name, array in weights.tensors.items():
         if not np.isfinite(array).all():
             raise InputError(f"{source}: {name} holds NaN or infinity. Use weights from before it diverged.")
-    return weights
+    if weights.meaning:
+        return weights
+    return replace(weights, expected=read_config(path.with_name(CONFIG)) or _inferred(weights, job, watcher))
+
+
+def _file_of(source: Path) -> Path:
+    """A folder is a copy of a hub's model, or a run."""
+    return source / WEIGHTS if (source / WEIGHTS).is_file() else checkpoint_of(source)
+
+
+def _inferred(weights: Weights, job: Job, watcher: Watcher) -> Expected:
+    """What bare tensors tell of their input: its channels, and by the head's size whether it is ImageNet's."""
+    first, *_, last = [*flatten(job.model.resolved_layers)] * 2
+    filters, head = (weights.tensors.get(f"{layer.name}.weight") for layer in (first, last))
+    if not isinstance(first, Conv) or filters is None or filters.ndim != 4:
+        return Expected()
+    channels = filters.shape[1] * first.groups
+    designed_for = zoo_entry(job.model.zoo).classes if job.model.zoo else None
+    if channels == 3 and head is not None and (designed_for, *head.shape[:1]) == (IMAGENET_CLASSES,) * 2:
+        watcher.note(f"{job.model.weights} has no {CONFIG} beside it, so it is taken to be ImageNet's.")
+        return IMAGENET
+    return Expected(channels)
 
 
 def expected_by(weights: Weights | None) -> Expected:
     if weights is None or weights.meaning is None:
-        return Expected()
+        return (weights and weights.expected) or Expected()
     rule = weights.meaning.preprocessing
     return Expected(rule.channels, rule.mean, rule.std, rule.size, rule.interpolation)
 

@@ -40,7 +40,7 @@ class Run:
 
 def prepare(job: Job, watcher: Watcher) -> tuple[Blueprint, Arrays]:
     """The blueprint and the weights that the job gives. Every mistake in job or data shows here."""
-    backend, pretrained = backend_for(job), read_pretrained(job)
+    backend, pretrained = backend_for(job), read_pretrained(job, watcher)
     data = load_data(job.data, expected_by(pretrained), watcher.decoded)
     for note in data.notes:
         watcher.note(note)

@@ -29,6 +29,9 @@ class Watcher:
     def note(self, text: str) -> None:
         """Something that the user should know."""
 
+    def downloaded(self, name: str, done: int, total: int) -> None:
+        """A file is being fetched. The counts are bytes, and `total` is 0 if unknown."""
+
     def decoded(self, done: int, total: int) -> None:
         """Image files are being read."""
 

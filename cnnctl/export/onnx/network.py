@@ -1,0 +1,67 @@
+"""From layers to ONNX nodes: by ONNX's own operator where there is one, else by the traced formula."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from cnnctl.export.onnx.formulas import Formulas, Untranslatable
+from cnnctl.export.onnx.nodes import Nodes
+from cnnctl.export.onnx.operators import OPERATORS, Site, Value
+from cnnctl.graph.builder import Graph, Precision
+from cnnctl.graph.ops import Op
+from cnnctl.graph.tensor import Shape, Tensor
+from cnnctl.layers import Layer, build_network, resolve
+from cnnctl.layers.wiring import INPUT, refusal
+from cnnctl.training.checkpoint import Arrays
+from cnnctl.training.feed import new_batch
+
+ROWS = 2  # with one, a formula would not show whether it mixes samples
+
+
+def translate(
+    nodes: Nodes, layers: Sequence[Layer], x: str, shape: Shape, classes: int, weights: Arrays
+) -> Value:
+    """The layers' output for `x`, of which one sample has this (height, width, channels)."""
+    layers = resolve(layers)
+    translator = _Translator(nodes, layers, x, shape, classes, weights)
+    return translator.chain(layers, translator.values[INPUT])
+
+
+class _Translator:
+    """Records the engine's own forward pass, which gives every shape and formula."""
+
+    def __init__(
+        self, nodes: Nodes, layers: Sequence[Layer], x: str, shape: Shape, classes: int, weights: Arrays
+    ) -> None:
+        graph = Graph(Precision())
+        source = Tensor((ROWS, *shape), graph.precision.storage, INPUT)
+        network = build_network(graph, new_batch(), layers, source, classes, training=False)
+        self.values = {INPUT: Value(x, *shape)}
+        self._nodes, self._weights = nodes, weights
+        self._outputs = {layer.name: layer.output for layer in network.summary}
+        self._ops: dict[str, list[Op]] = defaultdict(list)
+        for op in graph.ops:
+            self._ops[op.layer].append(op)
+        held = {p.tensor: p for p in (*network.parameters, *network.statistics)}
+        self._formulas = Formulas(nodes, {source: x}, lambda t: held[t].from_torch(weights[held[t].name]))
+
+    def chain(self, layers: Sequence[Layer], x: Value) -> Value:
+        for layer in layers:
+            inputs = [self.values[source] for source in layer.sources] or [x]
+            for branch in layer.branches:
+                self.chain(getattr(layer, branch), inputs[0])
+            x = self.values[str(layer.name)] = self._translate(layer, inputs)
+        return x
+
+    def _translate(self, layer: Layer, inputs: list[Value]) -> Value:
+        self._nodes.layer = name = str(layer.name)
+        output = self._outputs[name]
+        if operator := OPERATORS.get(layer.type):
+            self._formulas.names[output] = operator(layer, Site(self._nodes, self._weights), *inputs)
+        try:
+            if not operator:
+                self._formulas.add(self._ops[name])
+            return Value(self._formulas.name_of(output), *output.shape[1:])
+        except Untranslatable as problem:
+            raise refusal(layer, f"ONNX cannot be derived for {problem}. Export as .safetensors.") from None
