@@ -6,13 +6,15 @@ from collections.abc import Collection, Sequence
 
 from cnnctl.compiler.inlining import inlined
 from cnnctl.compiler.merging import merged
+from cnnctl.compiler.unrolling import unrolled
 from cnnctl.graph.ops import Map, Op, pruned
 from cnnctl.graph.tensor import Tensor
 
 
 def fuse(ops: Sequence[Op], keep: Collection[Tensor], into_convolutions: bool) -> list[Op]:
     """Ops that still write all persistent tensors and those to `keep`."""
-    ops = pruned(inlined(_hoisted(pruned(ops, keep)), keep, into_convolutions), keep)
+    ops = _hoisted(pruned(ops, keep))
+    ops = pruned(inlined(unrolled(ops) if into_convolutions else ops, keep, into_convolutions), keep)
     return pruned(merged(ops, into_convolutions), keep)
 
 

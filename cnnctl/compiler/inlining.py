@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from cnnctl.compiler.unrolling import is_pointwise
 from cnnctl.graph.dtypes import DType
 from cnnctl.graph.expr import Expr, evaluated_at, walk
 from cnnctl.graph.ops import Conv, Map, Op, Store
@@ -66,11 +67,13 @@ class _Policy:
         deadline = min((at for t in sources for at in self.writes[t.root] if at >= place), default=math.inf)
         uses = [use if use.place <= deadline else Use(use.place, math.inf) for use in self.uses[target]]
         replaces_store = target not in self.kept and all(use.repeats <= 1 for use in uses)
-        continues = replaces_store and len(uses) == 1 and isinstance(self.ops[uses[0].place], Map)
+        sole_reader = self.ops[uses[0].place] if replaces_store and len(uses) == 1 else None
+        continues = isinstance(sole_reader, Map)
         cost = sum(COSTS.get(e.op, 1) for e in walk([store.value], skip=lambda e: e.dtype is DType.index))
         if cost > CHEAP:
             # Beside other stores, the formula would be evaluated both there and in its reader.
-            return uses if continues and len(self.ops[place].stores) == 1 and cost <= LARGEST else []
+            once = continues or (sole_reader is not None and is_pointwise(sole_reader))
+            return uses if once and len(self.ops[place].stores) == 1 and cost <= LARGEST else []
         if not continues and self._is_epilogue(store, sources):
             return []
         # In units of the tensor itself, rounded so that per-channel operands count for nothing.
@@ -85,8 +88,8 @@ class _Policy:
         if not (self.into_convolutions and made):
             return False
         place, latest = max(made, key=lambda pair: pair[0])
-        sole_reader = len(self.uses[latest]) == 1 and latest.shape == store.target.shape
-        return isinstance(self.ops[place], Conv) and sole_reader
+        replaced = len(self.uses[latest]) == 1 and latest.shape == store.target.shape
+        return isinstance(self.ops[place], Conv) and replaced
 
 
 def _substituted(op: Op, formulas: dict[Tensor, Expr]) -> Op:

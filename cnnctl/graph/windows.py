@@ -52,7 +52,7 @@ Windows = tuple[Window, Window]
 Listing = Callable[[Window, Expr], Iterator[tuple[Expr, Expr, Expr]]]
 
 
-def _visit(windows: Windows, listing: Listing, shape: Shape) -> Iterator[tuple[Expr, list[Expr], Expr]]:
+def visit(windows: Windows, listing: Listing, shape: Shape) -> Iterator[tuple[Expr, list[Expr], Expr]]:
     """A listing along both spatial axes, in row-major order: tap number, position, validity."""
     (rows, columns), (n, h, w, c) = windows, indices(shape)
     for (i, y, y_ok), (j, x, x_ok) in itertools.product(listing(rows, h), listing(columns, w)):
@@ -70,7 +70,7 @@ def _masked_sum(terms: Iterator[tuple[Expr, Expr]]) -> Expr:
 
 def _max_pool(graph: Graph, x: Tensor, windows: Windows) -> Tensor:
     shape, taps = _pooled_shape(x, windows), windows[0].kernel * windows[1].kernel
-    (best_tap, position, exists), *others = _visit(windows, Window.taps, shape)
+    (best_tap, position, exists), *others = visit(windows, Window.taps, shape)
     best = where(exists, x.at(*position), -math.inf)
     for tap, position, exists in others:
         value = x.at(*position)
@@ -81,7 +81,7 @@ def _max_pool(graph: Graph, x: Tensor, windows: Windows) -> Tensor:
     graph.assign({y: best, winner: best_tap})
 
     def backward(dy: Tensor) -> list[Tensor]:
-        covering = _visit(windows, Window.covering, x.shape)
+        covering = visit(windows, Window.covering, x.shape)
         dx = _masked_sum((ok & winner.at(*at).equals(tap), dy.at(*at)) for tap, at, ok in covering)
         return [graph.compute(x.shape, lambda *_: dx, x.dtype)]
 
@@ -91,7 +91,7 @@ def _max_pool(graph: Graph, x: Tensor, windows: Windows) -> Tensor:
 
 def _avg_pool(graph: Graph, x: Tensor, windows: Windows) -> Tensor:
     def mean(source: Tensor, listing: Listing, shape: Shape) -> Tensor:
-        total = _masked_sum((ok, source.at(*at)) for _, at, ok in _visit(windows, listing, shape))
+        total = _masked_sum((ok, source.at(*at)) for _, at, ok in visit(windows, listing, shape))
         return graph.compute(shape, lambda *_: total * (1 / (windows[0].kernel * windows[1].kernel)), x.dtype)
 
     y = mean(x, Window.taps, _pooled_shape(x, windows))

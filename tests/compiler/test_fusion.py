@@ -29,8 +29,8 @@ class Sketch:
         self.parameters.append(Tensor(shape, DType.float64, persistent=True))
         return self.parameters[-1]
 
-    def conv(self, x):
-        geometry = Geometry(3, (6, 6), 16, 16, (3, 3), padding=(1, 1))
+    def conv(self, x, kernel=3, groups=1):
+        geometry = Geometry(3, (6, 6), 16, 16, (kernel, kernel), padding=(kernel // 2,) * 2, groups=groups)
         return convolve(self.graph, x, self.parameter(*geometry.filter_shape), geometry)
 
     def norm(self, x):
@@ -74,6 +74,15 @@ def results(ops, keep, sources):
     return [storage[tensor] for tensor in (*keep, *sources)]
 
 
+def checked_fusion(net, keep, into_convolutions):
+    ops = net.graph.ops
+    sources = list(dict.fromkeys(t for op in ops for t in op.tensors if t.persistent))
+    fused = fuse(ops, keep, into_convolutions)
+    for ours, expected in zip(results(fused, keep, sources), results(ops, keep, sources)):
+        np.testing.assert_allclose(ours, expected, rtol=1e-9, atol=1e-9, equal_nan=False)
+    return fused
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_fusion_changes_no_result(seed):
     rng, net = random.Random(seed), Sketch(wide_sums=seed % 4 < 2)
@@ -82,12 +91,14 @@ def test_fusion_changes_no_result(seed):
     for _ in range(10):
         joined = net.graph.map(lambda a, b: a + b, maps[-1], rng.choice(maps))
         maps.append(rng.choice(steps)(joined if rng.random() < 0.3 else maps[-1]))
-    keep, ops = net.trained(maps[-1]), net.graph.ops
-    sources = list(dict.fromkeys(t for op in ops for t in op.tensors if t.persistent))
-    fused = fuse(ops, keep, into_convolutions=seed % 2 == 0)
-    assert len(fused) < len(ops)
-    for ours, expected in zip(results(fused, keep, sources), results(ops, keep, sources)):
-        np.testing.assert_allclose(ours, expected, rtol=1e-9, atol=1e-9, equal_nan=False)
+    assert len(checked_fusion(net, net.trained(maps[-1]), seed % 2 == 0)) < len(net.graph.ops)
+
+
+def test_a_pointwise_convolution_absorbs_a_depthwise_one_only_without_a_backward_pass():
+    net = Sketch()
+    y = net.conv(net.relu(net.conv(net.x, groups=16)), kernel=1)
+    assert [op.geometry.kernel for op in checked_fusion(net, [y], True)] == [(1, 1)]
+    assert checked_fusion(net, net.trained(y), True)[0].geometry.groups == 16
 
 
 def test_a_norm_and_relu_between_convolutions_take_no_pass_of_their_own():
