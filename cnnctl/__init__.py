@@ -10,11 +10,24 @@ from typing import TYPE_CHECKING
 from cnnctl.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from cnnctl.api import Interrupted, Model, Prediction, Run, Watcher, bench, check, load, train, tune
+    from cnnctl.api import (
+        Interrupted,
+        Model,
+        Prediction,
+        Run,
+        Watcher,
+        bench,
+        check,
+        compare,
+        init,
+        load,
+        train,
+        tune,
+    )
 
 __all__ = [
     "InputError", "Interrupted", "Model", "Prediction", "Run", "RunError", "Watcher", "bench", "check",
-    "load", "train", "tune",
+    "compare", "init", "load", "train", "tune",
 ]  # fmt: skip
 
 

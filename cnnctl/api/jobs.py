@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from cnnctl.cache import cache_folder
 from cnnctl.compiler.memory import LEVELS
 from cnnctl.data import Audit, audit
 from cnnctl.errors import InputError
 from cnnctl.job import Job, load_job, parse_job
 from cnnctl.layers import LayerSummary
+from cnnctl.report.batch import batch_picture
+from cnnctl.report.events import Events
+from cnnctl.report.page import render
 from cnnctl.training.blueprint import Blueprint
+from cnnctl.training.files import write_file, writing
 from cnnctl.training.run import Run, prepare, run_job
 from cnnctl.training.timing import layer_seconds, step_seconds
 from cnnctl.training.trainer import Trainer
@@ -47,8 +53,27 @@ class Check:
         """Device bytes at each memory level."""
         return {str(level): self.blueprint.bytes_at(level) for level in LEVELS}
 
+    @property
+    def has_images(self) -> bool:
+        return self.blueprint.data.preprocessing.size != (1, 1)
+
+    def write_picture(self, path: PathLike | None = None) -> Path:
+        """A training batch as the network sees it, to a new PNG file or else into the cache."""
+        if not self.has_images:
+            raise InputError("the samples are rows of features, so there is no picture of them to write.")
+        if path and (Path(path).exists() or Path(path).suffix.lower() != ".png"):
+            raise InputError(f"{path}: the picture needs a new file, with a name that ends in .png.")
+        path = Path(path) if path else cache_folder("batches") / f"{self.blueprint.job.name}.png"
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        write_file(path, batch_picture(self.blueprint.job, self.blueprint.data))
+        return path
+
     def to_json(self) -> dict[str, Any]:
-        return {"parameters": self.parameters, "flops": self.flops, "memory": self.memory}
+        data: dict[str, Any] = {"counts": self.audit.counts, "unreadable": self.audit.unreadable}
+        for key, sets in (("duplicates", self.audit.duplicates), ("conflicts", self.audit.conflicts)):
+            data[key] = [[copy._asdict() for copy in copies] for copies in sets]
+        return {"parameters": self.parameters, "flops": self.flops, "memory": self.memory, "data": data}
 
 
 @dataclass(frozen=True)
@@ -72,6 +97,7 @@ def train(
     *,
     out: PathLike | None = None,
     resume: bool = False,
+    tensorboard: bool = False,
     watcher: Watcher | None = None,
 ) -> Run:
     """Train a job, given as a file, a mapping or a `Job`, with `overrides` such as "train.epochs=3".
@@ -82,7 +108,11 @@ def train(
     """
     if resume and out is None:
         raise InputError("--resume needs --out, the folder of the run to continue.")
-    return run_job(as_job(job, overrides), None if out is None else Path(out), resume, watcher or Watcher())
+    with contextlib.ExitStack() as stack:
+        watcher = watcher or Watcher()
+        if tensorboard:
+            watcher = stack.enter_context(contextlib.closing(Events(watcher)))
+        return run_job(as_job(job, overrides), None if out is None else Path(out), resume, watcher, render)
 
 
 def check(job: JobLike, overrides: Sequence[str] = (), *, watcher: Watcher | None = None) -> Check:

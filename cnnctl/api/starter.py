@@ -108,7 +108,8 @@ def _fine_tuning(found: Survey) -> Recipe:
     size = _scaled(found.size, min(max(math.sqrt(math.prod(found.size)), 128), 224), step=32)
     data = [f"size: {size}  # height, width; smaller trains faster", *_augment(size, flip=True)]
     model = ["zoo: resnet18", "weights: hf:timm/resnet18.a1_in1k  # learned on ImageNet; 47 MB, fetched once"]
-    return Recipe(data, model, "1.5e-3", 32, 16_000, range(5, 31))
+    model.append("lr_mult: {fc: 5}  # the new head learns faster than the rest; 0 would freeze a layer")
+    return Recipe(data, model, "2e-3", 32, 10_000, range(5, 31))
 
 
 def _from_scratch(found: Survey) -> Recipe:

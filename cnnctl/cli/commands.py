@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -49,25 +50,36 @@ def train(
     overrides: Overrides = None,
     out: Annotated[Path | None, Option(metavar="DIR", help="The run folder. [default: runs/NAME]")] = None,
     resume: Annotated[bool, Option("--resume", help="Continue the run in --out, or else start it.")] = False,
+    tensorboard: Annotated[bool, Option("--tensorboard", help="Also write TensorBoard events.")] = False,
 ) -> None:
     """Train a job and write a run folder."""
     from cnnctl import api
     from cnnctl.cli import progress, views
 
     with progress.watching(sys.stdout) as watcher:
-        run = api.train(job, overrides or (), out=out, resume=resume, watcher=watcher)
+        run = api.train(
+            job, overrides or (), out=out, resume=resume, tensorboard=tensorboard, watcher=watcher
+        )
     views.show_run(run)
 
 
 @app.command()
-def check(job: JobFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
+def check(
+    job: JobFile,
+    overrides: Overrides = None,
+    picture: Annotated[Path | None, Option(metavar="FILE", help="A new .png for a training batch.")] = None,
+    as_json: AsJson = False,
+) -> None:
     """Validate a job and its data; show its layers and memory."""
     from cnnctl import api
     from cnnctl.cli import progress, views
 
     with progress.watching() as watcher:
         result = api.check(job, overrides or (), watcher=watcher)
+    drawn = result.write_picture(picture) if picture or (result.has_images and not as_json) else None
     say_json(result.to_json()) if as_json else views.show_check(result)
+    if drawn:
+        say(f"A batch as the network sees it: {drawn}", sys.stderr if as_json else None)
     for warning in result.audit.warnings:
         say(f"Warning: {warning}", sys.stderr)
 
@@ -178,6 +190,28 @@ def export(
 
     api.load(run).export(to)
     say(f"Wrote {to}")
+
+
+@app.command()
+def compare(
+    runs: Annotated[list[Path], Argument(metavar="RUN", help="Run folders.")], as_json: AsJson = False
+) -> None:
+    """Tabulate runs with the settings that differ, and their spread over seeds."""
+    from cnnctl import api
+    from cnnctl.cli import views
+
+    result = api.compare(runs)
+    say_json(asdict(result)) if as_json else views.show_comparison(result)
+
+
+@app.command()
+def zoo(as_json: AsJson = False) -> None:
+    """List the networks that a job can name."""
+    from cnnctl import api
+    from cnnctl.cli import views
+
+    networks = api.zoo()
+    say_json([vars(network) for network in networks]) if as_json else views.show_zoo(networks)
 
 
 @app.command()

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping, Sequence
 
-from cnnctl.api import Benchmark, Check, Prediction, Run, Threshold
+from cnnctl.api import Benchmark, Check, Comparison, Prediction, Run, Threshold, ZooNetwork
 from cnnctl.cli.text import mebibytes, percent, say, say_table
 from cnnctl.layers.base import dimensions
+from cnnctl.report.charts import SHARES
 from cnnctl.training.blueprint import Blueprint
+from cnnctl.training.folder import RunFolder
 from cnnctl.training.tasks import Scores
 
 
@@ -30,14 +33,18 @@ def show_run(run: Run) -> None:
             say(f"Best epoch: {run.best_epoch}, with validation accuracy {percent(best['val_accuracy'])}.")
     if run.test:
         say(f"Test accuracy: {percent(run.test['accuracy'])} of {run.test['count']:,} samples.")
-    say(f"The run is in {run.folder}")
+    say(f"The run is in {run.folder}, with a report in {RunFolder(run.folder).report}")
 
 
 def show_check(check: Check) -> None:
     say(describe(check.blueprint) + "\n")
     counts, classes = check.audit.counts, check.blueprint.data.classes
     say_table(["class"], list(counts), ([c, *(f"{n[c]:,}" for n in counts.values())] for c in classes))
-    say("")
+    audit = check.audit
+    say(
+        f"\n{len(audit.unreadable):,} unreadable files, {len(audit.duplicates):,} images in more than one "
+        f"split, {len(audit.conflicts):,} with more than one class\n"
+    )
     rows = [
         [
             layer.name,
@@ -82,3 +89,43 @@ def show_predictions(predictions: Sequence[Prediction]) -> None:
     ranks = ["class", *(f"#{rank}" for rank in range(2, len(predictions[0].classes) + 1))]
     rows = ([p.path, *(f"{c} {s:.1%}" for c, s in zip(p.classes, p.probabilities))] for p in predictions)
     say_table(["path", *ranks], [], rows)
+
+
+def show_comparison(comparison: Comparison) -> None:
+    runs = comparison.runs
+    names = list(dict.fromkeys(name for entry in runs for name in entry.metrics))
+    rows = (
+        [e.run, *map(_setting, e.settings.values()), str(e.epoch), *(_metric(n, e.metrics) for n in names)]
+        for e in runs
+    )
+    say_table(["run", *runs[0].settings], ["epoch", *names], rows)
+    if groups := comparison.groups:
+        say("\nMean and standard deviation over seeds:")
+        spreads = ([f"{_metric(name, g.mean)} +- {_metric(name, g.std)}" for name in names] for g in groups)
+        rows = ([*map(_setting, g.settings.values()), str(len(g.runs)), *s] for g, s in zip(groups, spreads))
+        say_table(list(groups[0].settings), ["seeds", *names], rows)
+
+
+def _setting(value: object) -> str:
+    return "-" if value is None else value if isinstance(value, str) else json.dumps(value)
+
+
+def _metric(name: str, metrics: Mapping[str, float]) -> str:
+    if name not in metrics or name.removeprefix("val_") in SHARES:
+        return percent(metrics.get(name))
+    return f"{metrics[name]:.4f}"
+
+
+def show_zoo(networks: Sequence[ZooNetwork]) -> None:
+    rows = (
+        [
+            n.name,
+            n.description,
+            dimensions(n.input),
+            f"{n.classes:,}",
+            f"{n.parameters:,}",
+            f"{n.flops / 1e6:,.0f}",
+        ]
+        for n in networks
+    )
+    say_table(["name", "network"], ["input", "classes", "parameters", "MFLOPs"], rows)

@@ -12,12 +12,19 @@ import numpy as np
 from cnnctl.data.conform import Fixed, conform, skipped, training_policy
 from cnnctl.data.digests import fingerprint
 from cnnctl.data.preprocessing import Decoding, Expected, Preprocessing
-from cnnctl.data.samples import Array, Data, Progress, Samples
+from cnnctl.data.samples import Array, Data, Downloaded, Progress, Samples
 from cnnctl.data.sources import Columns, Source, read_source
+from cnnctl.data.sources.known import DOWNLOADS, download_missing
 from cnnctl.data.spec import DataSpec, Normalize, locate
 from cnnctl.data.split import groups_of, held_out, linked
 from cnnctl.data.statistics import channel_statistics
 from cnnctl.errors import InputError
+
+
+def download(spec: DataSpec, progress: Downloaded) -> None:
+    """Fetch the known data sets now, which loading would do in silence."""
+    for name in DOWNLOADS.keys() & {spec.train, spec.val, spec.test}:
+        download_missing(name, progress)
 
 
 def load_data(spec: DataSpec, expected: Expected | None = None, progress: Progress | None = None) -> Data:

@@ -14,6 +14,7 @@ from cnnctl.data.preprocessing import Preprocessing
 Array = NDArray[Any]
 Indices = NDArray[np.int32]
 Progress = Callable[[int, int], None]  # told how many images are decoded, and of how many
+Downloaded = Callable[[str, int, int], None]  # told a name, the bytes so far and the bytes in all
 
 
 @dataclass(frozen=True, eq=False)

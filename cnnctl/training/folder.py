@@ -24,6 +24,7 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.split = path / "split.csv"
         self.test = path / "test.json"
+        self.report = path / "report.html"
         self.algorithms = path / "algorithms.json"
         self.last = path / "last.safetensors"
         self.previous = path / "previous.safetensors"
@@ -37,7 +38,7 @@ class RunFolder:
     @property
     def contents(self) -> list[Path]:
         """The files here that a run would write over."""
-        files = (self.job, self.metrics, self.split, self.test, self.algorithms)
+        files = (self.job, self.metrics, self.split, self.test, self.report, self.algorithms)
         return [path for path in files if path.exists()] + self.checkpoints
 
     def latest_checkpoint(self, note: Callable[[str], None]) -> tuple[Checkpoint, Path] | None:

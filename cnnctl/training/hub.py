@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
 
 from cnnctl.data import Expected
+from cnnctl.data.samples import Downloaded
 from cnnctl.errors import InputError, RunError
 
 WEIGHTS, CONFIG = "model.safetensors", "config.json"
-Downloaded = Callable[[str, int, int], None]  # told a name, the bytes so far and the bytes in all
 
 
 class _Input(BaseModel):

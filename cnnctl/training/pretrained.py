@@ -51,7 +51,7 @@ def _file_of(source: Path) -> Path:
 
 
 def _inferred(weights: Weights, job: Job, watcher: Watcher) -> Expected:
-    """What bare tensors tell of their input: its channels, and by the head's size whether it is ImageNet's."""
+    """What bare tensors tell of their input: its channels, and by the head whether it is ImageNet's."""
     first, *_, last = [*flatten(job.model.resolved_layers)] * 2
     filters, head = (weights.tensors.get(f"{layer.name}.weight") for layer in (first, last))
     if not isinstance(first, Conv) or filters is None or filters.ndim != 4:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from cnnctl.data import SplitRow, load_data
+from cnnctl.data import Samples, SplitRow, download, load_data
 from cnnctl.job import Job, dump_job
 from cnnctl.training.algorithms import AlgorithmRecord
 from cnnctl.training.blueprint import Blueprint, backend_for
@@ -18,7 +19,7 @@ from cnnctl.training.loop import Loop
 from cnnctl.training.pretrained import expected_by, match, read_pretrained
 from cnnctl.training.resuming import new_record, recorded_choices, require_same_run, resumption_notes
 from cnnctl.training.tables import csv_bytes
-from cnnctl.training.tasks import task_for
+from cnnctl.training.tasks import Outputs, task_for
 from cnnctl.training.trainer import Trainer
 from cnnctl.training.tuning import settled
 from cnnctl.training.watcher import EpochMetrics, Watcher
@@ -38,9 +39,13 @@ class Run:
         return str(self.folder)
 
 
+Reporter = Callable[[Run, Blueprint, Iterable[Outputs]], bytes]  # given the best outputs on validation data
+
+
 def prepare(job: Job, watcher: Watcher) -> tuple[Blueprint, Arrays]:
     """The blueprint and the weights that the job gives. Every mistake in job or data shows here."""
     backend, pretrained = backend_for(job), read_pretrained(job, watcher)
+    download(job.data, watcher.downloaded)
     data = load_data(job.data, expected_by(pretrained), watcher.decoded)
     for note in data.notes:
         watcher.note(note)
@@ -53,7 +58,7 @@ def prepare(job: Job, watcher: Watcher) -> tuple[Blueprint, Arrays]:
     return blueprint, matched.tensors
 
 
-def run_job(job: Job, out: Path | None, resume: bool, watcher: Watcher) -> Run:
+def run_job(job: Job, out: Path | None, resume: bool, watcher: Watcher, reporter: Reporter) -> Run:
     blueprint, weights = prepare(job, watcher)
     blueprint.require_room()
     with claim(out, job.name, resume) as folder:
@@ -71,7 +76,11 @@ def run_job(job: Job, out: Path | None, resume: bool, watcher: Watcher) -> Run:
         if blueprint.data.test and not folder.test.exists():
             _score_test(trainer or Trainer(blueprint), folder)
         test = json.loads(folder.test.read_bytes()) if blueprint.data.test else None
-        return Run(folder.path, str(ending(progress, job.train)), progress.best_epoch, folder.history(), test)
+        run = Run(folder.path, str(ending(progress, job.train)), progress.best_epoch, folder.history(), test)
+        if not folder.report.exists():
+            outputs = _best_outputs(trainer or Trainer(blueprint), folder, blueprint.data.val)
+            write_file(folder.report, reporter(run, blueprint, outputs))
+        return run
 
 
 def _checkpoint_to_resume(folder: RunFolder, blueprint: Blueprint, watcher: Watcher) -> Checkpoint | None:
@@ -94,8 +103,9 @@ def _set_up(folder: RunFolder, blueprint: Blueprint) -> None:
     write_file(folder.algorithms, (algorithms.model_dump_json(indent=2) + "\n").encode())
     if split := blueprint.data.split:
         write_file(folder.split, csv_bytes(SplitRow._fields, split))
-    with writing(folder.test):
-        folder.test.unlink(missing_ok=True)
+    for outdated in (folder.test, folder.report):
+        with writing(outdated):
+            outdated.unlink(missing_ok=True)
 
 
 def _trainer(
@@ -112,9 +122,13 @@ def _trainer(
     return trainer
 
 
+def _best_outputs(trainer: Trainer, folder: RunFolder, samples: Samples | None) -> Iterator[Outputs]:
+    if samples:
+        trainer.start(read_checkpoint(folder.best).weights.tensors)
+        yield from trainer.predictor.outputs(samples)
+
+
 def _score_test(trainer: Trainer, folder: RunFolder) -> None:
     data = trainer.blueprint.data
-    assert data.test is not None
-    trainer.start(read_checkpoint(folder.best).weights.tensors)
-    scores = task_for(data.classes).score(trainer.predictor.outputs(data.test))
+    scores = task_for(data.classes).score(_best_outputs(trainer, folder, data.test))
     write_file(folder.test, (json.dumps(scores.to_json(), indent=2) + "\n").encode())

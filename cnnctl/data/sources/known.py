@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
 from cnnctl.cache import cache_folder, publish
+from cnnctl.data.samples import Downloaded
 from cnnctl.data.sources.base import Source
 from cnnctl.data.sources.cifar import read_cifar, training_batches
 from cnnctl.data.sources.idx import read_idx
@@ -67,13 +68,45 @@ def read_known(name: str, held_out: bool) -> Source:
     return replace(source, origin=name, notes=[f"{name}: {use} ({len(source.images):,} images)."])
 
 
-def _fetch(download: Download, file: str, folder: Path) -> Path:
+def download_missing(name: str, progress: Downloaded) -> None:
+    import filelock
+
+    download, folder = DOWNLOADS[name], cache_folder(f"downloads/{name}")
+    with filelock.FileLock(folder / "lock"):
+        for file in download.files:
+            if not (folder / file).exists() and not (folder / "unpacked").exists():
+                _fetch(download, file, folder, _Meter(file, progress))
+
+
+@dataclass
+class _Meter:
+    """What pooch takes for a progress bar. It ends with a `reset` and an update by the `total`."""
+
+    file: str
+    progress: Downloaded
+    total: int = 0
+    done: int = 0
+
+    def update(self, count: int) -> None:
+        self.done, before = self.done + count, self.done
+        if self.done >> 20 != before >> 20 or self.done == self.total:  # its chunks are of a kilobyte
+            self.progress(self.file, self.done, self.total)
+
+    def reset(self) -> None:
+        self.done = 0
+
+    def close(self) -> None:
+        pass
+
+
+def _fetch(download: Download, file: str, folder: Path, meter: _Meter | None = None) -> Path:
     """A copy that fails its checksum is downloaded again."""
     import pooch
 
     pooch.get_logger().setLevel(logging.ERROR)  # it would print
     try:
-        return Path(pooch.retrieve(download.url + file, f"sha256:{download.files[file]}", file, folder))
+        checksum = f"sha256:{download.files[file]}"
+        return Path(pooch.retrieve(download.url + file, checksum, file, folder, progressbar=meter or False))
     except (OSError, ValueError) as error:  # no connection, or a wrong checksum
         raise RunError(
             f"cannot download {download.url + file}: {error}\n"

@@ -1,0 +1,58 @@
+"""TensorBoard events, written as each epoch ends."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from cnnctl.errors import needs_extra
+from cnnctl.training.blueprint import Blueprint
+from cnnctl.training.folder import RunFolder
+from cnnctl.training.watcher import EpochMetrics, Status, Watcher
+
+
+class Events(Watcher):
+    """Passes everything on to `inner`."""
+
+    def __init__(self, inner: Watcher) -> None:
+        with needs_extra("tensorboard", "--tensorboard"):
+            from tensorboardX import SummaryWriter
+        self._inner, self._open = inner, SummaryWriter
+        self._writer: Any = None
+
+    def note(self, text: str) -> None:
+        self._inner.note(text)
+
+    def downloaded(self, name: str, done: int, total: int) -> None:
+        self._inner.downloaded(name, done, total)
+
+    def decoded(self, done: int, total: int) -> None:
+        self._inner.decoded(done, total)
+
+    def searched(self, done: int, total: int) -> None:
+        self._inner.searched(done, total)
+
+    def stepped(self, status: Status) -> None:
+        self._inner.stepped(status)
+
+    def started(self, blueprint: Blueprint, folder: Path) -> None:
+        """A resumed run starts its events again from metrics.jsonl, which has no epoch twice."""
+        for stale in (folder / "tensorboard").glob("events.out.tfevents.*"):
+            stale.unlink()
+        self._writer = self._open(str(folder / "tensorboard"), flush_secs=5)
+        for metrics in RunFolder(folder).history():
+            self._add(metrics)
+        self._inner.started(blueprint, folder)
+
+    def epoch_ended(self, metrics: EpochMetrics, best: bool) -> None:
+        self._add(metrics)
+        self._inner.epoch_ended(metrics, best)
+
+    def close(self) -> None:
+        if self._writer:
+            self._writer.close()
+
+    def _add(self, metrics: EpochMetrics) -> None:
+        for name, value in metrics.items():
+            if name != "epoch" and value is not None:
+                self._writer.add_scalar(name, value, metrics["epoch"])

@@ -1,0 +1,64 @@
+"""Samples as pictures."""
+
+from __future__ import annotations
+
+import base64
+import io
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cnnctl.data.preprocessing import WHITE
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+SIDE = 160  # pixels
+COLUMNS, GAP, CAPTION = 8, 6, 18
+
+
+def visible(pixels: NDArray[Any]) -> Image:
+    """(H, W, C) of any depth. Floats beyond 0..1 are stretched, and other than three channels averaged."""
+    from PIL import Image
+
+    values = pixels.astype(np.float32) / WHITE.get(pixels.dtype.name, 1)
+    values = values if values.shape[2] == 3 else values.mean(axis=2)
+    low, high = min(values.min(), 0), max(values.max(), 1)
+    return Image.fromarray(np.rint((values - low) * (255 / (high - low))).astype(np.uint8))
+
+
+def thumbnail(pixels: NDArray[Any]) -> str | None:
+    """A data URL, or None for a row of features."""
+    if pixels.shape[:2] == (1, 1):
+        return None
+    image = visible(pixels)
+    image.thumbnail((SIDE, SIDE))
+    kind = (
+        "png" if max(image.size) <= 64 else "jpeg"
+    )  # tiny ones are enlarged, and so would be their artefacts
+    return f"data:image/{kind};base64,{base64.b64encode(_encoded(image, kind)).decode()}"
+
+
+def contact_sheet(images: NDArray[Any], captions: Sequence[str]) -> bytes:
+    """A PNG file of (N, H, W, C) images, each above its caption."""
+    from PIL import Image, ImageDraw
+
+    height, width = (max(1, round(side * SIDE / max(images.shape[1:3]))) for side in images.shape[1:3])
+    how = Image.Resampling.NEAREST if height > images.shape[1] else Image.Resampling.BILINEAR
+    columns, across, down = min(COLUMNS, len(images)), SIDE + GAP, height + CAPTION + GAP
+    sheet = Image.new("RGB", (columns * across + GAP, math.ceil(len(images) / columns) * down + GAP), "white")
+    for place, (pixels, caption) in enumerate(zip(images, captions)):
+        tile = Image.new("RGB", (SIDE, height + CAPTION), "white")
+        tile.paste(visible(pixels).resize((width, height), how))
+        ImageDraw.Draw(tile).text((0, height + 2), ascii(caption)[1:-1], "black", font_size=12)
+        sheet.paste(tile, (GAP + place % columns * across, GAP + place // columns * down))
+    return _encoded(sheet, "png")
+
+
+def _encoded(image: Image, kind: str) -> bytes:
+    content = io.BytesIO()
+    image.save(content, kind, quality=88)
+    return content.getvalue()
