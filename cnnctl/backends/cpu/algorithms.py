@@ -28,6 +28,7 @@ TEMPLATES: dict[str, tuple[type[ConvTemplate], type[ConvTemplate]]] = {
     "depthwise": (Depthwise, DepthwiseFilter),
     **dict.fromkeys(WINOGRAD_TILES, (Winograd, WinogradFilter)),
 }
+LARGEST_BOX = 5 << 20  # bytes of transformed sources
 CACHE_BYTES = 256 << 10  # what a box may fill of a core's own cache
 
 
@@ -122,8 +123,10 @@ class Rules:
                 / 2
                 * {"depthwise": 0, "im2col": 1.3}.get(name, 1.05)
             )
-        return products(self.slides, tile) * (
-            self.cells(tile) * (terms / 2 + 3 * sources + 4 * results) + 5 * terms
+        planes = products(self.slides, tile)
+        uncached = max(1, planes * terms * self.lanes * self.itemsize / (4 << 20))  # the transformed filters
+        return (
+            planes * (self.cells(tile) * (terms / 2 + 5 * sources + 5 * results) + 5 * terms) * uncached**0.08
         )
 
     def knobs(self, name: str) -> Knobs:
@@ -144,15 +147,19 @@ class Rules:
         return Knobs(cells, vectors, self.sources if name == "im2col" else depth, int(repack))
 
     def _winograd_knobs(self, tile: tuple[int, int], vectors: int) -> Knobs:
-        count, weights = (
-            self.cells(tile),
-            products(self.slides, tile) * self.sources * self.results * self.itemsize,
-        )
+        count, planes = self.cells(tile), products(self.slides, tile)
+        weights = planes * self.sources * self.results * self.itemsize
         if self.conv.kind == "backward_filter":
             return Knobs(64, vectors, 32, 0, *tile)
         if weights > 4 << 20 and count <= 256:
-            return Knobs(min(count, 128), vectors, even_size(self.sources, 128, self.lanes), 1, *tile)
-        fitting = CACHE_BYTES // (products(self.slides, tile) * (self.sources + self.results) * self.itemsize)
+            return Knobs(
+                min(count, 128, max(32, LARGEST_BOX // (planes * self.sources * self.itemsize))),
+                vectors,
+                even_size(self.sources, 128, self.lanes),
+                1,
+                *tile,
+            )
+        fitting = CACHE_BYTES // (planes * (self.sources + self.results) * self.itemsize)
         return Knobs(max(fitting, 32), vectors, even_size(self.sources, 512, self.lanes), 0, *tile)
 
 

@@ -19,7 +19,7 @@ from cnnctl.kernels.formulas import Arguments
 from cnnctl.kernels.language import Kernel, Pointer
 from cnnctl.kernels.reductions import partial_results
 
-WIDEST_BLOCK = 1024
+WIDEST_BLOCK = 8192  # channels times the pixels of a cell
 
 
 class FilterPass(ConvTemplate):
@@ -39,7 +39,7 @@ class FilterPass(ConvTemplate):
         sources, results, wanted = self.sources, self.results, self.blocks_wanted()
         while self.groups == 1:
             blocks = self.sources // sources * ceil_div(self.results, results)
-            if blocks >= wanted and max(sources, results) <= WIDEST_BLOCK:
+            if blocks >= wanted and max(sources, results) <= min(1024, WIDEST_BLOCK // math.prod(self.tile)):
                 break
             if sources > results and sources % (2 * self.lanes) == 0:
                 sources //= 2

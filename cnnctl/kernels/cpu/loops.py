@@ -55,7 +55,7 @@ def segments(
     Within a segment such comparisons fold away, so the parts of a concatenation load whole vectors.
     """
     cuts, along = {0, size}, index(axis, size)
-    for expr in walk(formulas):
+    for expr in walk(formulas) if size > lanes else ():
         if expr.op in ("lt", "le") and along in expr.args:
             on_left = expr.args[0] is along
             if (other := expr.args[on_left]).op == "const":
