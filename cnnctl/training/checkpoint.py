@@ -93,7 +93,7 @@ class Checkpoint:
         return b"".join(self.pieces())
 
     def pieces(self) -> list[bytes | memoryview]:
-        """The file, with no copy of a tensor. The library's writer makes two, at training's peak of memory."""
+        """The file, with no copy of a tensor. The library's writer makes two, while the pool is held."""
         record = self.record.model_dump_json()
         metadata = {"cnnctl_format": str(FORMAT), "record": record, "crc32": _checksum(record, self.tensors)}
         header: dict[str, Any] = {"__metadata__": metadata}

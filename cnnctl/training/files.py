@@ -9,6 +9,8 @@ from pathlib import Path
 
 from cnnctl.errors import RunError
 
+Content = bytes | list[bytes | memoryview]  # whole, or in pieces
+
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
@@ -20,7 +22,7 @@ def writing(path: Path) -> Iterator[None]:
         raise RunError(f"cannot write {path}: {cause}. Make room, or choose a writable folder.") from None
 
 
-def write_file(path: Path, content: bytes, keep_old_as: Path | None = None) -> None:
+def write_file(path: Path, content: Content, keep_old_as: Path | None = None) -> None:
     """What `path` held stays in place until all of the new content is on the disk."""
     part = path.with_name(f".{path.name}.part")
     with writing(path):
@@ -39,9 +41,9 @@ def append_to_file(path: Path, content: bytes) -> None:
         _flush_to(path, "ab", content)
 
 
-def _flush_to(path: Path, mode: str, content: bytes) -> None:
+def _flush_to(path: Path, mode: str, content: Content) -> None:
     with path.open(mode) as file:
-        file.write(content)
+        file.writelines(content if isinstance(content, list) else [content])
         file.flush()
         os.fsync(file.fileno())
 

@@ -47,6 +47,13 @@ class Segments:
     def unpack(self, flat: NDArray[Any], prefix: str = "") -> Arrays:
         return {prefix + p.name: p.to_torch(self._part(flat, p)) for p in self.parameters}
 
+    def rearrange(self, flat: NDArray[Any], prefix: str) -> Arrays:
+        """As `unpack`, but within `flat` itself, which is of no other use afterwards."""
+        for parameter in self.parameters:
+            part = self._part(flat, parameter)
+            part[...] = parameter.to_torch(part).reshape(part.shape)
+        return {prefix + p.name: self._part(flat, p).reshape(p.torch_shape) for p in self.parameters}
+
     def _part(self, flat: NDArray[Any], parameter: Parameter) -> NDArray[Any]:
         start = self.offsets[parameter.name]
         return flat[start : start + parameter.tensor.size].reshape(parameter.tensor.shape)

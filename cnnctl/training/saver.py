@@ -71,7 +71,7 @@ def _write_in_order(folder: RunFolder, unsaved: Unsaved) -> None:
     """The last checkpoint goes last, so that whatever it counts as done is on the disk before it."""
     if unsaved.lines:
         append_to_file(folder.metrics, "".join(unsaved.lines).encode())
-    content = unsaved.last().encode()
+    content = unsaved.last().pieces()
     if unsaved.best:
-        write_file(folder.best, content if unsaved.best is unsaved.last else unsaved.best().encode())
+        write_file(folder.best, content if unsaved.best is unsaved.last else unsaved.best().pieces())
     write_file(folder.last, content, keep_old_as=folder.previous)

@@ -28,7 +28,11 @@ class Snapshot:
         return all(np.isfinite(flat).all() for _, flat in self.sections.values())
 
     def tensors(self) -> Arrays:
-        parts = (segments.unpack(flat, prefix) for prefix, (segments, flat) in self.sections.items())
+        return self._by_name
+
+    @cached_property
+    def _by_name(self) -> Arrays:
+        parts = (segments.rearrange(flat, prefix) for prefix, (segments, flat) in self.sections.items())
         return {name: array for part in parts for name, array in part.items()}
 
 
