@@ -53,7 +53,7 @@ class FeatureMap:
             tiles, [(0, rows * columns - channels), (0, 1), (0, 1), (0, 0)], constant_values=BORDER
         )
         grid = framed.reshape(rows, columns, *framed.shape[1:]).swapaxes(1, 2)
-        return np.ascontiguousarray(grid.reshape(rows * framed.shape[1], -1, 3)[:-1, :-1])
+        return np.asarray(grid.reshape(rows * framed.shape[1], -1, 3)[:-1, :-1], np.uint8)
 
     def _colours(self) -> NDArray[np.uint8]:
         """A few outliers must not leave all the rest black."""

@@ -20,4 +20,4 @@ class TuneSpec(Spec):
     math_type: Literal["fma", "tensor_core", "tensor_core_converted"] = Field(
         "tensor_core", description="The least exact arithmetic allowed; the last rounds float32 inputs."
     )
-    budget: Seconds = Field(30, description="How long to go on trying other tile sizes: 30s, 5m.")
+    budget: Seconds = Field(35, description="How long to go on trying other tile sizes: 30s, 5m.")

@@ -1,0 +1,124 @@
+"""Peak memory and time of training at levels 2 and 3, beside PyTorch's.
+
+    python -m benchmarks.memory [NETWORK:BATCH ...]
+    python -m benchmarks.memory --pools
+
+Each peak is the resident set of a process of its own that takes two steps of SGD with momentum on the CPU.
+"Idle" is what that process held before it allocated anything for the network. The two levels are then
+timed in turns. --pools only plans: it sets each zoo network's pools beside the peak of their live bytes.
+"""
+
+import argparse
+import multiprocessing
+import resource
+from concurrent.futures import ProcessPoolExecutor
+
+import psutil
+
+from cnnctl.compiler.pool import lifetimes, live_totals
+from cnnctl.job import parse_job
+from cnnctl.job.zoo import zoo_entry, zoo_names
+from cnnctl.training.blueprint import Blueprint, backend_for
+from cnnctl.training.synthetic import random_data
+from cnnctl.training.timing import time_steps
+from cnnctl.training.trainer import Trainer
+
+TURNS = 4
+
+
+def planned(name, batch, level):
+    """A network that scores every pixel gets a head, to be trained as a classifier."""
+    entry = zoo_entry(name)
+    head = ["global_avg_pool"] * (name == "unet")
+    settings = {"data": {"train": "unread"}, "model": {"layers": [*entry.layers, *head]}, "device": "cpu"}
+    training = {"train": {"batch_size": batch}, "optimizer": {"type": "sgd", "momentum": 0.9}}
+    job = parse_job(settings | training | {"memory": level})
+    return Blueprint(job, random_data(entry.input, entry.classes, batch), backend_for(job))
+
+
+def started(blueprint):
+    trainer = Trainer(blueprint)
+    trainer.start()
+    return trainer
+
+
+def peak_bytes():
+    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # Linux counts kibibytes
+
+
+def ours(name, batch, level):
+    blueprint = planned(name, batch, level)
+    predicted, idle = blueprint.device_bytes, psutil.Process().memory_info().rss
+    time_steps(started(blueprint), 2)
+    return peak_bytes(), idle, predicted
+
+
+def theirs(name, batch):
+    import torch
+
+    from tests.peer import Peer
+
+    entry, idle = zoo_entry(name), psutil.Process().memory_info().rss
+    model = Peer(entry.layers, entry.input, entry.classes)
+    optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
+    x, y = torch.randn(batch, entry.input[2], *entry.input[:2]), torch.zeros(batch, dtype=torch.long)
+    for _ in range(2):
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(model(x), y).backward()
+        optimizer.step()
+    return peak_bytes(), idle
+
+
+def alone(function, *arguments):
+    """A child's peak starts from that of its parent, so children come from a server that stays small."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def least_seconds(name, batch):
+    trainers = [started(planned(name, batch, level)) for level in (2, 3)]
+    turns = [[time_steps(trainer, 1) for trainer in trainers] for _ in range(TURNS)]
+    return [min(times) for times in zip(*turns)]
+
+
+def compare(name, batch):
+    seconds = least_seconds(name, batch)  # which also leaves the kernels compiled
+    rival, idle = alone(theirs, name, batch)
+    print(f"| {name}, {batch} | PyTorch | {rival / 1e6:,.0f} | 100% | {(rival - idle) / 1e6:,.0f} | | |")
+    for level, taken in zip((2, 3), seconds):
+        peak, idle, predicted = alone(ours, name, batch, level)
+        sizes = (
+            f"{peak / 1e6:,.0f} | {peak / rival:.0%} | {(peak - idle) / 1e6:,.0f} | {predicted / 1e6:,.0f}"
+        )
+        print(f"| | level {level} | {sizes} | {taken / seconds[0]:.2f} |", flush=True)
+
+
+def pools(name, batch=32):
+    blueprint = planned(name, batch, 2)
+    step, inference = blueprint.plans
+    live = live_totals(lifetimes(step.launches, ()), len(step.launches)).max()
+    levels = " | ".join(f"{blueprint.bytes_at(level) / 1e6:,.0f}" for level in (1, 2, 3))
+    maps = inference.pool_bytes / max(tensor.nbytes for tensor in inference.offsets)
+    print(f"| {name} | {levels} | {step.pool_bytes / live:.3f} | {maps:.2f} |", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("networks", nargs="*", default=["resnet50:64"])
+    parser.add_argument("--pools", action="store_true")
+    options = parser.parse_args()
+    if options.pools:
+        print("| Network | Level 1, MB | Level 2 | Level 3 | Pool / live | Inference pool / largest tensor |")
+        print("|---" * 6 + "|")
+        for name in zoo_names():
+            pools(name)
+        return
+    print(
+        "| Network, batch | | Peak, MB | Of PyTorch's | Less idle | Predicted | Time |\n" + "|---" * 7 + "|"
+    )
+    for name, _, batch in (network.partition(":") for network in options.networks):
+        compare(name, int(batch or 32))
+
+
+if __name__ == "__main__":
+    main()
