@@ -12,9 +12,9 @@ from cnnctl.kernels.gpu.tiled import Tile
 
 # fmt: off
 TILES = [
-    Tile(128, 128, 8, 8, 8), Tile(128, 64, 8, 4), Tile(64, 128, 4, 8), Tile(128, 64, 8, 8), Tile(64, 64, 4, 4),
-    Tile(256, 32, 8, 4), Tile(128, 32, 4, 4), Tile(32, 64, 4, 4), Tile(256, 16, 8, 4), Tile(128, 16, 4, 4),
-    Tile(32, 32, 4, 4), Tile(32, 16, 2, 4), Tile(128, 4, 2, 4, 8), Tile(16, 16, 2, 2),
+    Tile(128, 128, 8, 8, 8), Tile(128, 64, 8, 4), Tile(64, 128, 4, 8), Tile(128, 64, 8, 8),
+    Tile(64, 64, 4, 4), Tile(256, 32, 8, 4), Tile(128, 32, 4, 4), Tile(32, 64, 4, 4), Tile(256, 16, 8, 4),
+    Tile(128, 16, 4, 4), Tile(32, 32, 4, 4), Tile(32, 16, 2, 4), Tile(128, 4, 2, 4, 8), Tile(16, 16, 2, 2),
     Tile(8, 4, 2, 2, 4), Tile(2, 2, 2, 2, 2),  # for devices with hardly any threads
 ]
 # fmt: on
