@@ -210,7 +210,7 @@ def pruned(ops: Sequence[Op], keep: Collection[Tensor]) -> list[Op]:
 def _describe(head: str, tensors: list[Tensor], operands: Sequence[Expr], stores: Sequence[Store]) -> str:
     slots = {tensor: slot for slot, tensor in enumerate(tensors)}
     numbers: dict[Expr, int] = {}
-    lines = [head, *(f"{tensor.dtype.name}{tensor.shape}" for tensor in tensors)]
+    lines = [head, *(f"{tensor.dtype.name}{tensor.shape} {tensor.base is None}" for tensor in tensors)]
     for expr in walk([*operands, *(store.value for store in stores)]):
         numbers[expr] = len(numbers)
         attr = slots[expr.attr] if expr.op == "load" else expr.attr

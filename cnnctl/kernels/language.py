@@ -62,11 +62,15 @@ class Read:
 
 @dataclass(frozen=True)
 class Write:
-    """`value` has the target's widened type, and a scalar fills all `lanes`."""
+    """`value` has the target's widened type, and a scalar fills all `lanes`.
+
+    A streaming write is aligned to its own size, and may bypass the caches.
+    """
 
     target: Pointer | Variable
     value: Expr
     lanes: int
+    streaming: bool = False
 
 
 @dataclass(frozen=True)
@@ -140,10 +144,10 @@ class Kernel:
     def load(self, pointer: Pointer, lanes: int = 1) -> Expr:
         return self._read(pointer, pointer.array.dtype.widened, lanes)
 
-    def store(self, pointer: Pointer, value: Value, lanes: int = 0) -> None:
+    def store(self, pointer: Pointer, value: Value, lanes: int = 0, streaming: bool = False) -> None:
         dtype = pointer.array.dtype.widened
         value = value.to(dtype) if isinstance(value, Expr) else const(value, dtype)
-        self._block.append(Write(pointer, value, lanes or value.lanes))
+        self._block.append(Write(pointer, value, lanes or value.lanes, streaming))
 
     def prefetch(self, pointer: Pointer) -> None:
         self._block.append(Prefetch(pointer))

@@ -127,8 +127,8 @@ class _Function:
             match statement:
                 case Read(result, source):
                     self._names[result] = self.read(source, result.lanes)
-                case Write(target, value, lanes):
-                    self.write(target, value, lanes)
+                case Write(target, value, lanes, streaming):
+                    self.write(target, value, lanes, streaming)
                 case Prefetch(source):
                     address = f"ptr {self.address(source)}"
                     self.call("void", "llvm.prefetch.p0", [address, "i32 0", "i32 3", "i32 1"])
@@ -201,16 +201,15 @@ class _Function:
         value = self.emit(f"load {_type(dtype, lanes)}, ptr {self.address(source)}, align {dtype.itemsize}")
         return self.converted(value, dtype, dtype.widened, lanes)
 
-    def write(self, target: Pointer | Variable, value: Expr, lanes: int) -> None:
+    def write(self, target: Pointer | Variable, value: Expr, lanes: int, streaming: bool) -> None:
         if isinstance(target, Variable):
             self.storage[target] = None
             self.lines.append(f"store {self.typed(value, lanes)}, ptr %{target.name}")
             return
         dtype = target.array.dtype
         stored = self.converted(self.widened(value, lanes), value.dtype, dtype, lanes)
-        self.lines.append(
-            f"store {_type(dtype, lanes)} {stored}, ptr {self.address(target)}, align {dtype.itemsize}"
-        )
+        hints = f"{lanes * dtype.itemsize}, !nontemporal !{{i32 1}}" if streaming else dtype.itemsize
+        self.lines.append(f"store {_type(dtype, lanes)} {stored}, ptr {self.address(target)}, align {hints}")
 
     def converted(self, value: str, source: DType, target: DType, lanes: int) -> str:
         if source is target:

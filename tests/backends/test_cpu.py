@@ -11,9 +11,11 @@ from cnnctl.backends.cpu.codegen import compile_object, host_target
 from cnnctl.backends.cpu.library import Library
 from cnnctl.backends.cpu.walker import walker_source
 from cnnctl.graph.dtypes import DType
+from cnnctl.graph.expr import indices
+from cnnctl.graph.maths import maximum, minimum, where
 from cnnctl.graph.ops import Geometry, Map, Store
 from cnnctl.graph.tensor import Tensor
-from cnnctl.kernels.cpu import lookahead
+from cnnctl.kernels.cpu import lookahead, totals
 from cnnctl.kernels.cpu.target import Target
 from cnnctl.kernels.llvm import print_llvm
 from tests.backends import cases
@@ -92,6 +94,19 @@ def test_bits_do_not_depend_on_threads(kind):
     one, many = (cases.execute(CpuBackend(threads), conv, inputs, algorithm) for threads in (1, 48))
     assert all(map(np.array_equal, one, many))
     assert cases.check(CpuBackend(1), conv, DType.float32, [algorithm])
+
+
+@pytest.mark.parametrize(("left", "right"), [(32, 32), (11, 53), (16, 45)])
+def test_large_maps_stream_only_their_aligned_vectors(left, right):
+    rows = totals.STREAMED // 200
+    a, b, shape = (
+        Tensor((rows, left), DType.float32),
+        Tensor((rows, right), DType.float32),
+        (rows, left + right),
+    )
+    n, c = indices(shape)
+    value = where(c < left, a.at(n, minimum(c, left - 1)), b.at(n, maximum(c - left, 0)))
+    assert cases.check(CpuBackend(), Map(shape, (Store(Tensor(shape, DType.float32), value),)), DType.float32)
 
 
 def test_each_launch_waits_for_the_one_before_over_many_steps():

@@ -15,7 +15,7 @@ from cnnctl.kernels.cpu.recipe import Recipe
 from cnnctl.kernels.cpu.slabs import Channels
 from cnnctl.kernels.cpu.target import Target
 from cnnctl.kernels.cpu.template import ConvTemplate, Knobs, Work
-from cnnctl.kernels.cpu.totals import Totals, partial_results_of
+from cnnctl.kernels.cpu.totals import Totals, bypasses_cache, partial_results_of
 from cnnctl.kernels.formulas import Arguments
 from cnnctl.kernels.language import Kernel
 
@@ -50,6 +50,7 @@ class MapPass(ConvTemplate):
         results = Channels(self.results, block * self.block, self.block)
         totals = Totals(args, self.parts, self.block, self.lanes)
         written = [store.target for store in epilogue.stores if not store.reduce]
+        written = [t for t in written if self.results % self.lanes or not bypasses_cache(epilogue, t)]
         for _, box in self.boxes.of_share(k, share, self.shares):
             work = self.staged(args, box, Channels(self.sources, as_index(0), self.sources), results)
             drained = streamed(epilogue.formulas, epilogue.shape) + written

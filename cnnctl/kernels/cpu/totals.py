@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from cnnctl.graph.expr import Expr, Value
+from cnnctl.graph.dtypes import is_float
+from cnnctl.graph.expr import Expr, Value, split_constant
 from cnnctl.graph.ops import Map, Store
 from cnnctl.graph.tensor import Shape, Tensor
 from cnnctl.kernels.cpu.loops import pieces, segments
 from cnnctl.kernels.formulas import Arguments
 from cnnctl.kernels.language import Kernel, resized
 from cnnctl.kernels.reductions import combine, neutral, partial_results
+
+STREAMED = 8 << 20  # bytes
 
 
 def write_stores(
@@ -25,8 +28,24 @@ def write_stores(
     """So many `lanes` of a map, in registers of `width`. Returns the values that are to be reduced."""
     values = dict(zip(op.stores, args.evaluate(op.formulas, position, result, lanes, axis, width)))
     for store in (store for store in op.stores if not store.reduce):
-        args.kernel.store(args.element(store.target, position), resized(values.pop(store), lanes))
+        aligned = (
+            lanes == width > 1 and op.shape[axis] % width == split_constant(position[axis])[1] % width == 0
+        )
+        streaming = aligned and bypasses_cache(op, store.target)
+        args.kernel.store(
+            args.element(store.target, position), resized(values.pop(store), lanes), 0, streaming
+        )
     return values
+
+
+def bypasses_cache(op: Map, target: Tensor) -> bool:
+    """A map this large has left the cache before anything reads it, so fetching its lines first is waste."""
+    return (
+        target.nbytes >= STREAMED
+        and is_float(target.dtype)
+        and target.base is None
+        and target not in op.reads
+    )
 
 
 def sweep(k: Kernel, op: Map, axis: int, size: int, lanes: int) -> Iterator[tuple[Expr, int]]:
