@@ -20,6 +20,9 @@ from benchmarks.turns import race
 from cnnctl.job.zoo import read_entry, zoo_entry
 from cnnctl.training import timing
 from cnnctl.training.synthetic import random_data, synthetic_trainer
+from cnnctl.training.trainer import Trainer
+from cnnctl.training.tuning import tune
+from cnnctl.training.watcher import Watcher
 
 # Batch sizes on a CPU and on a GPU.
 STANDARD = {
@@ -35,18 +38,22 @@ BATCHES = STANDARD | ODD
 RATE = 0.01
 
 
-def start(name, device):
+def start(name, device, tuned):
     entry = (
         read_entry(Path(__file__).parent / "networks" / f"{name}.yaml") if name in ODD else zoo_entry(name)
     )
     batch = BATCHES.get(name, (16, 64))[device != "cpu"]
-    return synthetic_trainer(
+    trainer = synthetic_trainer(
         random_data(entry.input, entry.classes, 4 * batch),
         model={"layers": entry.layers},
         device=device,
         train={"batch_size": batch},
         optimizer={"type": "sgd", "lr": RATE, "momentum": 0.9, "weight_decay": 5e-4},
     )
+    if tuned:
+        trainer = Trainer(tune(trainer.blueprint, {}, Watcher()).blueprint)
+        trainer.start()
+    return trainer
 
 
 def update_of(before, after):
@@ -86,12 +93,13 @@ def main():
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--eager", action="store_true", help="leave out torch.compile, which takes minutes")
     parser.add_argument("--bfloat16", action="store_true", help="for PyTorch on the CPU; always on a GPU")
+    parser.add_argument("--untuned", action="store_true", help="take the algorithms as they come")
     options = parser.parse_args()
     modes = [mode for mode, (_, compiled) in MODES.items() if not (compiled and options.eager)]
     print(f"| Network | Batch | cnnctl, ms | {' | '.join(modes)} | Speed-up |\n{'|---' * (len(modes) + 4)}|")
     ratios = {}
     for name in options.networks:
-        trainer = start(name, options.device)
+        trainer = start(name, options.device, not options.untuned)
         bfloat16 = options.bfloat16 or options.device == "cuda"
         ours, *theirs = race(contestants(trainer, modes, options.device, bfloat16)).values()
         ratios[name] = min(theirs) / ours
