@@ -95,8 +95,8 @@ class Bench:
                 return
             best = min((trial.seconds for trial, _ in entries), default=0)
             for trial, executable in entries:
-                # A first run pays for loading its code, which says nothing about a quick kernel.
-                if trial.seconds <= CONTENDER * best + (5 * SHORTEST_TIMING if number < 2 else 0):
+                # The run that was checked may have waited for a driver to compile, so all run again.
+                if number == 0 or trial.seconds <= CONTENDER * best + (SHORTEST_TIMING if number == 1 else 0):
                     count = math.ceil(SHORTEST_TIMING / trial.seconds)
                     trial.seconds = min(trial.seconds, self._time(executable, count))
 
