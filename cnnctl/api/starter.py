@@ -47,7 +47,9 @@ def init(
     Photos get a pretrained network, unless it must learn from `scratch`.
     """
     splits = {"train": data} if data in KNOWN_NAMES else _splits(Path(data))
-    found = survey(splits["train"] if isinstance(splits["train"], str) else Path(splits["train"]), label)
+    found = survey(
+        splits["train"] if isinstance(splits["train"], str) else Path(splits["train"]).absolute(), label
+    )
     path = Path(out) if out else _free_name(splits["train"])
     sources = [f"{split}: {_written(where, path.parent)}" for split, where in splits.items()]
     if "val" not in splits and data not in KNOWN_NAMES:
@@ -83,10 +85,12 @@ def _written(source: str | os.PathLike[str], folder: Path) -> str:
     if isinstance(source, str):
         return source
     path = Path(source)
+    if any(part.startswith("~") for part in path.resolve().parts):  # or it could read as a home folder
+        path = path.resolve()
     text = (
         path if path.is_absolute() else Path(os.path.relpath(path.resolve(), folder.resolve()))
     ).as_posix()
-    return _quoted(f"./{text}" if text in (*KNOWN_NAMES, "none") or text[0] in "~0123456789" else text)
+    return _quoted(f"./{text}" if text in (*KNOWN_NAMES, "none") or text[0].isdigit() else text)
 
 
 def _quoted(text: str) -> str:

@@ -19,8 +19,8 @@ class Axis:
     ticks: list[float]
 
     @classmethod
-    def around(cls, low: float, high: float, finest: float = 0) -> Axis:
-        rough = max((high - low or abs(high) or 1) / 5, finest)
+    def around(cls, low: float, high: float, finest: float = 1e-30) -> Axis:
+        rough = max((high - low) / 5, abs(high) / 10_000, finest) if high or low else max(finest, 0.2)
         power = 10.0 ** math.floor(math.log10(rough))
         step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
         first = math.floor(low / step)

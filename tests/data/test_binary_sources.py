@@ -11,7 +11,7 @@ import threading
 import numpy as np
 import pytest
 
-from cnnctl.data import DataSpec, load_data
+from cnnctl.data import DataSpec, download, load_data
 from cnnctl.data.sources import Columns, known, read_source
 from cnnctl.errors import InputError, RunError
 
@@ -205,3 +205,11 @@ def test_cifar_is_unpacked_and_repaired(serve, empty_cache):
     assert (len(data.train), len(data.val)) == (12, 6)
     next(empty_cache.rglob("data_batch_2.bin")).write_bytes(cifar(2 - Y))
     assert load_data(DataSpec(train="cifar10")).fingerprint == data.fingerprint and len(requests) == 1
+
+
+def test_downloads_report_their_progress(serve, empty_cache):
+    files, heard, spec = fashion(), {}, DataSpec(train="fashion-mnist")
+    requests = serve("fashion-mnist", files)
+    download(spec, lambda name, done, total: heard.update({name: (done, total)}))
+    assert heard == {name: (len(content), len(content)) for name, content in files.items()}
+    assert len(load_data(spec).train) == 6 and len(requests) == 4
