@@ -59,7 +59,8 @@ class FeatureMap:
         """A few outliers must not leave all the rest black."""
         values = np.nan_to_num(self.values, posinf=0, neginf=0)[..., None]
         full = np.quantile(abs(values[values != 0]), 0.99) if values.any() else 1
-        return (np.minimum(abs(values) / full, 1) * np.where(values > 0, POSITIVE, NEGATIVE)).astype(np.uint8)
+        colours = np.minimum(abs(values) / full, 1) * np.where(values > 0, POSITIVE, NEGATIVE)
+        return np.asarray(colours, np.uint8)
 
 
 def write_maps(maps: list[FeatureMap], out: Path | None, name: str) -> Path:

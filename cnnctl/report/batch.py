@@ -43,9 +43,10 @@ def _assembled(job: Job, data: Data, rows: NDArray[np.int32]) -> tuple[NDArray[A
     backend = open_backend("reference", 1)
     planned = plan(Program(graph.ops, outputs=[x, target]), backend)
     runtime = Runtime(backend, [planned])
-    given = {images: data.train.x[rows], labels: data.train.y[rows], batch.valid: len(rows)}
-    for tensor, values in (given | {batch.seed: np.uint32(job.seed).view(np.int32)}).items():
-        runtime.write(tensor, values)
+    runtime.write(images, data.train.x[rows])
+    runtime.write(labels, data.train.y[rows])
+    runtime.write(batch.valid, len(rows))
+    runtime.write(batch.seed, np.uint32(job.seed).view(np.int32))
     runtime.link(planned).run()
     return runtime.read(x), runtime.read(target)
 
