@@ -17,6 +17,7 @@ def cache_folder(name: str) -> Path:
 
 def publish(path: Path, content: bytes) -> None:
     """Write a cache file so that concurrent runs see all of it or none."""
-    with tempfile.NamedTemporaryFile(dir=path.parent, suffix=".part", delete=False) as file:
-        file.write(content)
-    Path(file.name).replace(path)
+    with tempfile.TemporaryDirectory(".part", dir=path.parent) as folder:
+        draft = Path(folder, path.name)
+        draft.write_bytes(content)
+        draft.replace(path)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
 from abc import abstractmethod
 from collections import defaultdict
@@ -14,9 +13,8 @@ from typing import Any, ClassVar
 import ml_dtypes  # noqa: F401 - teaches NumPy the name "bfloat16"
 
 from cnnctl.backends.base import Address, Algorithm, Backend, Launch, Unsupported
-from cnnctl.backends.cpu.library import generator_version
 from cnnctl.backends.host import usable_cores
-from cnnctl.cache import cache_folder, publish
+from cnnctl.backends.kernel_cache import digest, remembered
 from cnnctl.errors import RunError
 from cnnctl.graph.ops import Conv, Map
 from cnnctl.graph.tensor import Tensor
@@ -104,23 +102,8 @@ def prefers_direct(conv: Conv) -> bool:
 
 def kernel_source(recipe: GpuRecipe, name: str, dialect: Dialect, alignments: Sequence[int]) -> str:
     """Kept on disk, as tracing takes longer than a compiler's own cache does."""
-    key = f"{generator_version()} {dialect} {name}"
+    key = f"{dialect} {name}"
     return remembered(key, lambda: print_c(recipe.trace(), name, dialect, alignments).encode()).decode()
-
-
-def digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:32]
-
-
-def remembered(key: str, make: Callable[[], bytes]) -> bytes:
-    """From the cache folder, unless it is missing or damaged."""
-    path = cache_folder("kernels") / digest(key)
-    stored = path.read_bytes() if path.exists() else b""
-    if hashlib.sha256(stored[32:]).digest() == stored[:32]:
-        return stored[32:]
-    content = make()
-    publish(path, hashlib.sha256(content).digest() + content)
-    return content
 
 
 def _tiled(tile: Tile) -> Algorithm:

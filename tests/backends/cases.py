@@ -144,7 +144,7 @@ def check(backend, op, dtype, algorithms=(None,)):
         except Unsupported:
             continue
         for result, wanted in zip(results, expected):
-            error = abs(result.astype(float) - wanted).max() / max(abs(wanted).max(), math.ulp(0))
+            error = abs(result.astype(float) - wanted).max() / max(float(abs(wanted).max()), math.ulp(0))
             assert error <= TOLERANCE[dtype], f"{algorithm}: relative error {error:.1e}"
         checked += 1
     return checked

@@ -9,14 +9,15 @@ from cnnctl.backends.base import Address, Algorithm, Launch
 from cnnctl.backends.cpu.algorithms import Rules, template
 from cnnctl.backends.cpu.codegen import host_target
 from cnnctl.backends.cpu.executable import Call, CpuExecutable, Team
-from cnnctl.backends.cpu.library import generator_version, library
+from cnnctl.backends.cpu.library import library
 from cnnctl.backends.host import HostBackend, usable_cores
+from cnnctl.backends.kernel_cache import generator_version
 from cnnctl.graph.dtypes import DType
 from cnnctl.graph.ops import Conv, Map
 from cnnctl.graph.tensor import Tensor
 from cnnctl.kernels.cpu.maps import map_recipes
-from cnnctl.kernels.cpu.recipe import Recipe
 from cnnctl.kernels.cpu.target import Target
+from cnnctl.kernels.recipe import Recipe
 
 
 class CpuBackend(HostBackend):

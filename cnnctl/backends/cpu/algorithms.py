@@ -11,7 +11,6 @@ from cnnctl.graph.ops import Conv
 from cnnctl.kernels.cpu.depthwise import Depthwise, DepthwiseFilter
 from cnnctl.kernels.cpu.direct import Direct, DirectFilter
 from cnnctl.kernels.cpu.im2col import Im2col, Im2colFilter
-from cnnctl.kernels.cpu.loops import ceil_div, even_size
 from cnnctl.kernels.cpu.product import tile_widths
 from cnnctl.kernels.cpu.slabs import FEW_CHANNELS
 from cnnctl.kernels.cpu.slides import slides
@@ -19,6 +18,7 @@ from cnnctl.kernels.cpu.target import Target
 from cnnctl.kernels.cpu.template import ConvTemplate, Knobs
 from cnnctl.kernels.cpu.toom_cook import largest_tile, products
 from cnnctl.kernels.cpu.winograd import Winograd, WinogradFilter
+from cnnctl.kernels.sizes import ceil_div, even_size
 
 WINOGRAD_TILES = {f"winograd_{m}x{m}": m for m in range(2, 7)}
 TEMPLATES: dict[str, tuple[type[ConvTemplate], type[ConvTemplate]]] = {

@@ -2,27 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import hashlib
 import signal
 import struct
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 from typing import cast
 
-import llvmlite
 import llvmlite.binding as llvm
 
 from cnnctl.backends.cpu.codegen import compile_object, target_machine
-from cnnctl.cache import cache_folder, publish
-from cnnctl.kernels.cpu.recipe import Recipe
+from cnnctl.backends.kernel_cache import digest, recall, remember
 from cnnctl.kernels.cpu.target import Target
 from cnnctl.kernels.llvm import print_llvm, scratch_layout
+from cnnctl.kernels.recipe import Recipe
 
-HEADER = struct.Struct("<2q")  # chunks and scratch bytes; after a SHA-256 of the rest, before the object
+HEADER = struct.Struct("<2q")  # chunks and scratch bytes, before the object code
 KERNELS_PER_PROCESS = 8  # fewer compile faster than a process starts
 
 
@@ -31,18 +27,6 @@ class Native:
     address: int
     chunks: int
     scratch_bytes: int
-
-
-@functools.cache
-def generator_version() -> str:
-    """Changes with any source file that kernels are made by, so a stale kernel is never used."""
-    package = Path(__file__).parents[2]
-    files = sorted(
-        path for room in ("graph", "kernels", "backends/cpu") for path in (package / room).rglob("*.py")
-    )
-    return hashlib.sha256(b"".join(map(Path.read_bytes, files)) + llvmlite.__version__.encode()).hexdigest()[
-        :16
-    ]
 
 
 class Library:
@@ -55,13 +39,13 @@ class Library:
         self._scratch: dict[str, int] = {}
 
     def name(self, key: str) -> str:
-        return "k" + hashlib.sha256(f"{generator_version()} {self.target} {key}".encode()).hexdigest()[:32]
+        return "k" + digest(f"{self.target} {key}")
 
     def scratch_bytes(self, recipe: Recipe) -> int:
         """Known without compiling."""
         name = self.name(recipe.key)
         if name not in self._scratch:
-            entry = _read(name)
+            entry = recall(name)
             self._scratch[name] = HEADER.unpack_from(entry)[1] if entry else scratch_layout(recipe.trace())[1]
         return self._scratch[name]
 
@@ -80,14 +64,13 @@ class Library:
         return self._loaded[name].address
 
     def _load(self, sources: dict[str, Callable[[], tuple[bytes, str]]], processes: int) -> None:
-        entries = {name: _read(name) for name in sources if name not in self._loaded}
+        entries = {name: recall(name) for name in sources if name not in self._loaded}
         missing = [name for name, entry in entries.items() if not entry]
         with _compilers(min(processes, len(missing) // KERNELS_PER_PROCESS)) as pool:
             traced = ((name, *sources[name]()) for name in missing)
             jobs = [(name, head, pool.submit(compile_object, ir, self.target)) for name, head, ir in traced]
             for name, head, job in jobs:
-                entries[name] = entry = head + job.result()
-                _write(name, entry)
+                entries[name] = remember(name, head + job.result())
         for entry in entries.values():
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(entry[HEADER.size :]))
         self._engine.finalize_object()
@@ -113,21 +96,3 @@ def _compilers(processes: int) -> Executor:
 def _source(recipe: Recipe, name: str) -> tuple[bytes, str]:
     kernel = recipe.trace()
     return HEADER.pack(kernel.groups, scratch_layout(kernel)[1]), print_llvm(kernel, name)
-
-
-def _path(name: str) -> Path:
-    return cache_folder(f"kernels/cpu-{generator_version()}") / name
-
-
-def _write(name: str, entry: bytes) -> None:
-    with contextlib.suppress(OSError):  # a full or read-only cache only costs the next run some time
-        publish(_path(name), hashlib.sha256(entry).digest() + entry)
-
-
-def _read(name: str) -> bytes:
-    """A cached kernel, or nothing if it is missing or damaged."""
-    try:
-        content = _path(name).read_bytes()
-    except OSError:
-        return b""
-    return content[32:] if hashlib.sha256(content[32:]).digest() == content[:32] else b""

@@ -12,10 +12,10 @@ import cupy
 import numpy as np
 
 from cnnctl.backends.base import Address, Algorithm, Bytes, Launch, Unsupported
-from cnnctl.backends.cpu.library import generator_version
 from cnnctl.backends.cuda import nvrtc
 from cnnctl.backends.cuda.staging import Problem, staged
 from cnnctl.backends.gpu import GpuBackend, prefers_direct
+from cnnctl.backends.kernel_cache import generator_version
 from cnnctl.errors import RunError
 from cnnctl.graph.dtypes import DType
 from cnnctl.graph.ops import Conv

@@ -6,7 +6,7 @@ from typing import Any
 
 from cuda.bindings import nvrtc
 
-from cnnctl.backends.gpu import remembered
+from cnnctl.backends.kernel_cache import remembered
 from cnnctl.errors import RunError
 
 

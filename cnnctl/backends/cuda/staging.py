@@ -13,7 +13,7 @@ from cnnctl.graph.expr import NEVER, indices, where
 from cnnctl.graph.maths import minimum
 from cnnctl.graph.ops import Conv, Geometry, Map, Pass, Store
 from cnnctl.graph.tensor import Tensor
-from cnnctl.kernels.cpu.loops import round_up
+from cnnctl.kernels.sizes import round_up
 
 ALIGNMENT = 16  # bytes, of every pointer that cuDNN gets
 FILTER_SLOT = {"forward": 1, "backward_data": 1, "backward_filter": 2}

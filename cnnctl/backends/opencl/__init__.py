@@ -15,8 +15,8 @@ import psutil
 import pyopencl as cl
 
 from cnnctl.backends.base import Address, Bytes, Launch
-from cnnctl.backends.cpu.library import generator_version
 from cnnctl.backends.gpu import GpuBackend
+from cnnctl.backends.kernel_cache import generator_version
 from cnnctl.backends.opencl.executable import OpenClExecutable, pieces
 from cnnctl.cache import cache_folder
 from cnnctl.errors import InputError, RunError

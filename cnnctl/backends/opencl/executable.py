@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import pyopencl as cl
 
-from cnnctl.kernels.cpu.loops import ceil_div
 from cnnctl.kernels.gpu.recipe import GpuRecipe
+from cnnctl.kernels.sizes import ceil_div
 
 # A display's watchdog resets a card that is busy with one batch of commands for two seconds. This many
 # operations are a fifth of a second at 50 billion a second.

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from cnnctl.graph.expr import Expr
 from cnnctl.graph.ops import Pair
 from cnnctl.graph.tensor import Shape, unravel
-from cnnctl.kernels.cpu.loops import ceil_div
 from cnnctl.kernels.cpu.slides import Slide
 from cnnctl.kernels.language import Kernel
+from cnnctl.kernels.sizes import ceil_div
 
 
 @dataclass(frozen=True)

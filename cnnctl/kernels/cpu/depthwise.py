@@ -6,11 +6,12 @@ import itertools
 
 from cnnctl.graph.expr import Expr, const
 from cnnctl.kernels.cpu.filter_pass import FilterPass
-from cnnctl.kernels.cpu.loops import even_size, nest, pieces
+from cnnctl.kernels.cpu.loops import nest, pieces
 from cnnctl.kernels.cpu.map_pass import MapPass
 from cnnctl.kernels.cpu.template import Work
-from cnnctl.kernels.cpu.vectors import write_sums
 from cnnctl.kernels.language import Pointer, Variable, resized
+from cnnctl.kernels.sizes import even_size
+from cnnctl.kernels.vectors import write_sums
 
 SUMS_IN_FLIGHT = 8  # enough to hide the latency of a multiply-add
 

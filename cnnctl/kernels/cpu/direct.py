@@ -12,10 +12,10 @@ from cnnctl.kernels.cpu.lattice import Lattice
 from cnnctl.kernels.cpu.loops import nest
 from cnnctl.kernels.cpu.map_pass import MapPass
 from cnnctl.kernels.cpu.product import Tile
-from cnnctl.kernels.cpu.recipe import Recipe
 from cnnctl.kernels.cpu.slabs import Slab
 from cnnctl.kernels.cpu.template import Work
 from cnnctl.kernels.language import Pointer
+from cnnctl.kernels.recipe import Recipe
 
 
 class Direct(MapPass):

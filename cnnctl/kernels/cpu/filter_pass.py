@@ -10,14 +10,14 @@ from cnnctl.graph.expr import Expr
 from cnnctl.graph.ops import Conv, Pair, Store
 from cnnctl.graph.tensor import Tensor, unravel
 from cnnctl.kernels.cpu.lookahead import streamed
-from cnnctl.kernels.cpu.loops import ceil_div, even_size
-from cnnctl.kernels.cpu.recipe import Recipe
 from cnnctl.kernels.cpu.slabs import Channels
 from cnnctl.kernels.cpu.target import Target
 from cnnctl.kernels.cpu.template import ConvTemplate, Knobs, Work
 from cnnctl.kernels.formulas import Arguments
 from cnnctl.kernels.language import Kernel, Pointer
+from cnnctl.kernels.recipe import Recipe
 from cnnctl.kernels.reductions import partial_results
+from cnnctl.kernels.sizes import ceil_div, even_size
 
 WIDEST_BLOCK = 8192  # channels times the pixels of a cell
 

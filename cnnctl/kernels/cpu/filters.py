@@ -7,15 +7,16 @@ from collections.abc import Iterator
 
 from cnnctl.graph.expr import Expr
 from cnnctl.graph.tensor import Tensor, flat_offset, unravel
-from cnnctl.kernels.cpu.loops import ceil_div, pieces
+from cnnctl.kernels.cpu.loops import pieces
 from cnnctl.kernels.cpu.map_pass import MapPass
-from cnnctl.kernels.cpu.recipe import Recipe
 from cnnctl.kernels.cpu.slabs import spaced
 from cnnctl.kernels.cpu.template import Work
 from cnnctl.kernels.cpu.transforms import TileTransform
-from cnnctl.kernels.cpu.vectors import transposed
 from cnnctl.kernels.formulas import Arguments
 from cnnctl.kernels.language import Kernel, Pointer, resized
+from cnnctl.kernels.recipe import Recipe
+from cnnctl.kernels.sizes import ceil_div
+from cnnctl.kernels.vectors import transposed
 
 
 class Filters:

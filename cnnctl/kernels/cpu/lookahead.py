@@ -14,9 +14,9 @@ from cnnctl.graph.expr import Expr, walk
 from cnnctl.graph.maths import minimum
 from cnnctl.graph.tensor import Shape, Tensor, flat_offset
 from cnnctl.kernels.cpu.lattice import Lattice
-from cnnctl.kernels.cpu.loops import ceil_div
 from cnnctl.kernels.formulas import Arguments
 from cnnctl.kernels.language import Pointer
+from cnnctl.kernels.sizes import ceil_div
 
 SMALLEST = 2 << 20  # bytes of a tensor; smaller ones are in some cache already
 SPARSEST = 8  # steps per element; any sparser, and there is too little waiting to save

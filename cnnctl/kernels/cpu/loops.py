@@ -13,19 +13,7 @@ from collections.abc import Iterator, Sequence
 from cnnctl.graph.expr import Expr, Value, as_index, index, walk
 from cnnctl.graph.maths import minimum
 from cnnctl.kernels.language import Kernel
-
-
-def ceil_div(total: int, size: int) -> int:
-    return -(-total // size)
-
-
-def round_up(total: int, size: int) -> int:
-    return ceil_div(total, size) * size
-
-
-def even_size(total: int, limit: int, unit: int = 1) -> int:
-    """The least multiple of `unit` that cuts `total` into as few pieces as `limit` does."""
-    return min(total, round_up(ceil_div(total, ceil_div(total, max(limit, unit))), unit))
+from cnnctl.kernels.sizes import ceil_div, even_size
 
 
 def pieces(

@@ -11,14 +11,15 @@ from cnnctl.graph.dtypes import DType
 from cnnctl.graph.expr import Expr, Value
 from cnnctl.graph.ops import Map, Store
 from cnnctl.graph.tensor import Shape, flat_offset, unravel
-from cnnctl.kernels.cpu.loops import ceil_div, clipped, even_size, nest, pieces, round_up
-from cnnctl.kernels.cpu.recipe import Recipe
+from cnnctl.kernels.cpu.loops import clipped, nest, pieces
 from cnnctl.kernels.cpu.target import Target
 from cnnctl.kernels.cpu.totals import Totals, partial_results_of, sweep, write_stores
-from cnnctl.kernels.cpu.vectors import folded
 from cnnctl.kernels.formulas import Arguments
 from cnnctl.kernels.language import Kernel
+from cnnctl.kernels.recipe import Recipe
 from cnnctl.kernels.reductions import combine, neutral
+from cnnctl.kernels.sizes import ceil_div, even_size, round_up
+from cnnctl.kernels.vectors import folded
 
 T = TypeVar("T")
 

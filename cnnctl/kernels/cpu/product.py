@@ -9,10 +9,11 @@ from cnnctl.graph.dtypes import DType
 from cnnctl.graph.expr import NEVER, Expr, const
 from cnnctl.kernels.cpu.lattice import Lattice
 from cnnctl.kernels.cpu.lookahead import Lookahead
-from cnnctl.kernels.cpu.loops import ceil_div, even_pieces, even_size, pieces
+from cnnctl.kernels.cpu.loops import even_pieces, pieces
 from cnnctl.kernels.cpu.target import CACHE_LINE, Target
-from cnnctl.kernels.cpu.vectors import write_sums
 from cnnctl.kernels.language import Kernel, Pointer
+from cnnctl.kernels.sizes import ceil_div, even_size
+from cnnctl.kernels.vectors import write_sums
 
 SHORT_RUN = 10  # terms; fewer are unrolled, and would not pay for working out what to prefetch
 MOST_ROWS = 12

@@ -12,11 +12,12 @@ from cnnctl.graph.ops import Map, Pair
 from cnnctl.graph.tensor import Shape, Tensor, flat_offset
 from cnnctl.kernels.cpu.lattice import Lattice
 from cnnctl.kernels.cpu.lookahead import Lookahead
-from cnnctl.kernels.cpu.loops import clipped, nest, pieces, round_up, segments
+from cnnctl.kernels.cpu.loops import clipped, nest, pieces, segments
 from cnnctl.kernels.cpu.target import CACHE_LINE
 from cnnctl.kernels.cpu.totals import Totals, sweep, write_stores
 from cnnctl.kernels.formulas import Arguments
 from cnnctl.kernels.language import Kernel, Pointer, resized
+from cnnctl.kernels.sizes import round_up
 
 FEW_CHANNELS = 4
 

@@ -12,15 +12,16 @@ from cnnctl.graph.ops import Conv, Map, Pair
 from cnnctl.graph.tensor import Tensor
 from cnnctl.kernels.cpu.boxes import cut
 from cnnctl.kernels.cpu.lookahead import Lookahead, streamed
-from cnnctl.kernels.cpu.loops import ceil_div, pieces
+from cnnctl.kernels.cpu.loops import pieces
 from cnnctl.kernels.cpu.maps import map_recipes
 from cnnctl.kernels.cpu.product import Product, tile_rows
-from cnnctl.kernels.cpu.recipe import Recipe
 from cnnctl.kernels.cpu.slabs import Channels, Slab
 from cnnctl.kernels.cpu.slides import slides
 from cnnctl.kernels.cpu.target import Target
 from cnnctl.kernels.formulas import Arguments
 from cnnctl.kernels.language import Kernel
+from cnnctl.kernels.recipe import Recipe
+from cnnctl.kernels.sizes import ceil_div
 
 MOST_SHARES = 64
 LEAST_SHARE = 1 << 20  # floating-point operations

@@ -10,8 +10,8 @@ import numpy as np
 
 from cnnctl.graph.expr import NEVER, Expr, const
 from cnnctl.kernels.cpu.toom_cook import Matrix
-from cnnctl.kernels.cpu.vectors import write_sums
 from cnnctl.kernels.language import Kernel, Pointer
+from cnnctl.kernels.vectors import write_sums
 
 Place = Callable[[Expr | int, Expr | int], Pointer]
 

@@ -12,15 +12,16 @@ from cnnctl.graph.tensor import flat_offset
 from cnnctl.kernels.cpu.filter_pass import FilterPass
 from cnnctl.kernels.cpu.filters import Filters
 from cnnctl.kernels.cpu.lattice import spaced_rows
-from cnnctl.kernels.cpu.loops import nest, pieces, round_up
+from cnnctl.kernels.cpu.loops import nest, pieces
 from cnnctl.kernels.cpu.map_pass import MapPass
-from cnnctl.kernels.cpu.recipe import Recipe
 from cnnctl.kernels.cpu.slabs import Slab, spaced
 from cnnctl.kernels.cpu.target import CACHE_LINE
 from cnnctl.kernels.cpu.template import ConvTemplate, Work
 from cnnctl.kernels.cpu.toom_cook import Matrix, Scheme, products, scheme
 from cnnctl.kernels.cpu.transforms import Place, TileTransform
 from cnnctl.kernels.language import Kernel, Pointer
+from cnnctl.kernels.recipe import Recipe
+from cnnctl.kernels.sizes import round_up
 
 
 class _Planes:

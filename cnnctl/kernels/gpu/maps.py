@@ -15,12 +15,12 @@ from cnnctl.graph.expr import Expr, Value, as_index, walk
 from cnnctl.graph.maths import minimum
 from cnnctl.graph.ops import Map, Store
 from cnnctl.graph.tensor import Tensor, unravel
-from cnnctl.kernels.cpu.loops import ceil_div, even_size
-from cnnctl.kernels.cpu.vectors import folded
 from cnnctl.kernels.formulas import Arguments
 from cnnctl.kernels.gpu.recipe import GpuRecipe, Limits
 from cnnctl.kernels.language import Kernel, Pointer, Variable
 from cnnctl.kernels.reductions import combine, neutral, partial_results
+from cnnctl.kernels.sizes import ceil_div, even_size
+from cnnctl.kernels.vectors import folded
 
 GROUPS = 1024  # enough to fill the largest cards, and few enough partial results to add up quickly
 SMALL = 1 << 15  # elements; up to here there is a thread for each, as only latency counts

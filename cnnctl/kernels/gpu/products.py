@@ -11,7 +11,7 @@ from cnnctl.graph.expr import NEVER, Expr, as_index, where
 from cnnctl.graph.maths import maximum
 from cnnctl.graph.ops import Conv, Geometry
 from cnnctl.graph.tensor import flat_offset, unravel
-from cnnctl.kernels.cpu.loops import ceil_div
+from cnnctl.kernels.sizes import ceil_div
 
 
 class Element(NamedTuple):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from cnnctl.kernels.cpu.recipe import Recipe
+from cnnctl.kernels.recipe import Recipe
 
 
 @dataclass(frozen=True)

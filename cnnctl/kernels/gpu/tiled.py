@@ -12,13 +12,13 @@ from cnnctl.graph.expr import Expr, const
 from cnnctl.graph.maths import clamp
 from cnnctl.graph.ops import Conv, Map, Store
 from cnnctl.graph.tensor import unravel
-from cnnctl.kernels.cpu.loops import ceil_div, round_up
 from cnnctl.kernels.formulas import Arguments
 from cnnctl.kernels.gpu.maps import map_recipes
 from cnnctl.kernels.gpu.products import Element, Layout, products
 from cnnctl.kernels.gpu.recipe import GpuRecipe, Limits
 from cnnctl.kernels.language import Kernel, Pointer, Variable, shuffle
 from cnnctl.kernels.reductions import partial_results
+from cnnctl.kernels.sizes import ceil_div, round_up
 
 LANES = 4
 SKEW = 4  # elements between the lines of a panel, so that writing down a column meets many banks

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from cnnctl.graph.ops import Conv
-from cnnctl.kernels.cpu.loops import ceil_div
 from cnnctl.kernels.gpu.products import Products, products
 from cnnctl.kernels.gpu.recipe import Limits
 from cnnctl.kernels.gpu.tiled import Tile
+from cnnctl.kernels.sizes import ceil_div
 
 # fmt: off
 TILES = [
