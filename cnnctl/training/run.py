@@ -64,7 +64,6 @@ def run_job(job: Job, out: Path | None, resume: bool, watcher: Watcher, reporter
     with claim(out, job.name, resume) as folder:
         checkpoint = _checkpoint_to_resume(folder, blueprint, watcher)
         progress = checkpoint.record.progress if checkpoint else Progress()
-        trainer = None
         if not ending(progress, job.train):
             recorded = recorded_choices(checkpoint.record, blueprint) if checkpoint else {}
             blueprint = settled(blueprint, recorded, watcher)
@@ -73,12 +72,13 @@ def run_job(job: Job, out: Path | None, resume: bool, watcher: Watcher, reporter
             trainer = _trainer(blueprint, checkpoint, weights, watcher)
             del checkpoint, weights  # the device has them now
             progress = Loop(trainer, new_record(blueprint, progress), folder, watcher).run()
+            del trainer  # or its pool would still be held while the best checkpoint is read
         if blueprint.data.test and not folder.test.exists():
-            _score_test(trainer or Trainer(blueprint), folder)
+            _score_test(Trainer(blueprint), folder)
         test = json.loads(folder.test.read_bytes()) if blueprint.data.test else None
         run = Run(folder.path, str(ending(progress, job.train)), progress.best_epoch, folder.history(), test)
         if not folder.report.exists():
-            outputs = _best_outputs(trainer or Trainer(blueprint), folder, blueprint.data.val)
+            outputs = _best_outputs(Trainer(blueprint), folder, blueprint.data.val)
             write_file(folder.report, reporter(run, blueprint, outputs))
         return run
 
