@@ -55,9 +55,8 @@ def main():
             taken = time.perf_counter() - started
         count = sum(trial.checked for result in found.results for trial in result.trials)
         before, after = 1e3 * found.seconds_before, 1e3 * found.seconds_after
-        print(
-            f"| {name}, {batch} | {count} | {taken:.0f} | {before:,.1f} | {after:,.1f} | {before / after:.2f} |"
-        )
+        steps = f"{before:,.1f} | {after:,.1f} | {before / after:.2f}"
+        print(f"| {name}, {batch} | {count} | {taken:.0f} | {steps} |")
         if options.losses:
             show_losses(found.results)
 
