@@ -113,7 +113,7 @@ def _fine_tuning(found: Survey) -> Recipe:
     data = [f"size: {size}  # height, width; smaller trains faster", *_augment(size, flip=True)]
     model = ["zoo: resnet18", "weights: hf:timm/resnet18.a1_in1k  # learned on ImageNet; 47 MB, fetched once"]
     model.append("lr_mult: {fc: 5}  # the new head learns faster than the rest; 0 would freeze a layer")
-    return Recipe(data, model, "2e-3", 32, 10_000, range(5, 31))
+    return Recipe(data, model, "1.5e-3", 32, 14_000, range(5, 31))
 
 
 def _from_scratch(found: Survey) -> Recipe:
