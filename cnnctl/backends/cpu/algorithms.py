@@ -126,7 +126,9 @@ class Rules:
         planes = products(self.slides, tile)
         uncached = max(1, planes * terms * self.lanes * self.itemsize / (4 << 20))  # the transformed filters
         return (
-            planes * (self.cells(tile) * (terms / 2 + 5 * sources + 5 * results) + 5 * terms) * uncached**0.08
+            planes
+            * (self.cells(tile) * (terms / 2 + 5 * sources + 5 * results) + 5 * terms)
+            * math.pow(uncached, 0.08)
         )
 
     def knobs(self, name: str) -> Knobs:
