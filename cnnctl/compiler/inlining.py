@@ -14,7 +14,7 @@ from cnnctl.graph.ops import Conv, Map, Op, Store
 from cnnctl.graph.tensor import Tensor
 
 # Costs are in vector instructions per element.
-COSTS = {"const": 0, "div": 4, "sqrt": 4, "exp": 16, "log": 20, "tanh": 16, "erf": 36, "sin": 40, "cos": 40}
+COSTS = {"const": 0, "div": 4, "sqrt": 4, "exp": 16, "log": 20, "tanh": 16, "erf": 24, "sin": 40, "cos": 40}
 CHEAP = 32  # hidden behind the time that memory takes
 LARGEST = 200  # bounds the size of a kernel, however long a chain of layers is
 
@@ -68,12 +68,13 @@ class _Policy:
         uses = [use if use.place <= deadline else Use(use.place, math.inf) for use in self.uses[target]]
         replaces_store = target not in self.kept and all(use.repeats <= 1 for use in uses)
         sole_reader = self.ops[uses[0].place] if replaces_store and len(uses) == 1 else None
-        continues = isinstance(sole_reader, Map)
+        # Beside other stores, the formula would be evaluated both there and in its reader.
+        alone = len(self.ops[place].stores) == 1
+        continues = alone and isinstance(sole_reader, Map)
         cost = sum(COSTS.get(e.op, 1) for e in walk([store.value], skip=lambda e: e.dtype is DType.index))
         if cost > CHEAP:
-            # Beside other stores, the formula would be evaluated both there and in its reader.
-            once = continues or (sole_reader is not None and is_pointwise(sole_reader))
-            return uses if once and len(self.ops[place].stores) == 1 and cost <= LARGEST else []
+            once = continues or (alone and sole_reader is not None and is_pointwise(sole_reader))
+            return uses if once and cost <= LARGEST else []
         if not continues and self._is_epilogue(store, sources):
             return []
         # In units of the tensor itself, rounded so that per-channel operands count for nothing.

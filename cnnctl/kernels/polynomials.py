@@ -10,19 +10,15 @@ from collections.abc import Callable, Sequence
 
 from cnnctl.graph.dtypes import DType
 from cnnctl.graph.expr import Expr
-from cnnctl.graph.maths import clamp, floor, minimum, where
+from cnnctl.graph.maths import clamp, floor, where
 from cnnctl.kernels.language import bitcast
 
 # ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
 LN2_HIGH = 355 / 512
 LN2_LOW = math.log(2) - LN2_HIGH
-# Chebyshev interpolants: erf(x) / x in x * x on 0..1, and log(erfc(x)) in x - 1 on 1..4.
-# fmt: off
-ERF_NEAR = [1.12837917, -0.376126267, 0.112835947, -0.026854212, 5.18908742e-3, -8.01686429e-4, 7.87587508e-5]
-ERF_FAR = [-1.84960551, -2.6389677, -0.843104742, -0.0415757404, 0.010077808, -2.05430096e-3,
-           3.20239568e-4, -3.29608318e-5, 1.63715145e-6]
-# fmt: on
-# A minimax fit of tanh(x) / x on 0..9, as a quotient of polynomials in x * x.
+# Minimax fits of erf(x) / x on 0..3.92 and tanh(x) / x on 0..9, as quotients of polynomials in x * x.
+ERF_ABOVE = [1.12837917, 0.189879626, 0.0526793223, 0.00374284298, 0.000284339229, 2.05388345e-06]
+ERF_BELOW = [1.0, 0.50160938, 0.113891423, 0.0149240142, 0.00115693257, 3.81022742e-05]
 TANH_ABOVE = [1.0, 0.133839801, 0.00349899588, 2.06612592e-05, 1.34198172e-08]
 TANH_BELOW = [1.0, 0.467173016, 0.0258902056, 0.000329103804, 7.80472745e-07]
 
@@ -56,14 +52,18 @@ def log(x: Expr) -> Expr:
     return where((x > 0) & (x < math.inf), value, special)
 
 
+def _saturating(x: Expr, end: float, above: Sequence[float], below: Sequence[float]) -> Expr:
+    """An odd function that float32 cannot tell from 1 past `end`."""
+    x = clamp(x, -end, end)
+    return clamp(x * _horner(x * x, above) / _horner(x * x, below), -1.0, 1.0)
+
+
 def tanh(x: Expr) -> Expr:
-    x = clamp(x, -9.0, 9.0)
-    return clamp(x * _horner(x * x, TANH_ABOVE) / _horner(x * x, TANH_BELOW), -1.0, 1.0)
+    return _saturating(x, 9.0, TANH_ABOVE, TANH_BELOW)
 
 
 def erf(x: Expr) -> Expr:
-    far = 1 - exp(_horner(minimum(abs(x), 4.0) - 1, ERF_FAR))
-    return where(abs(x) < 1, x * _horner(x * x, ERF_NEAR), where(x < 0, -far, far))
+    return _saturating(x, 3.92, ERF_ABOVE, ERF_BELOW)
 
 
 POLYNOMIALS: dict[str, Callable[[Expr], Expr]] = {"exp": exp, "log": log, "tanh": tanh, "erf": erf}

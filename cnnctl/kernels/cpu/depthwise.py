@@ -20,8 +20,8 @@ class Depthwise(MapPass):
     def core(self, work: Work) -> None:
         k, (rows, columns), (images, height, width) = work.k, self.slides, self.boxes.extent
         with k.routine(), nest(k, (images, height, rows.phases)) as (n, y, phase):
-            for c, lanes in work.result.channels.pieces(k, self.lanes):
-                for x, cells in pieces(k, width, even_size(width, SUMS_IN_FLIGHT // columns.phases)):
+            for x, cells in pieces(k, width, even_size(width, SUMS_IN_FLIGHT // columns.phases)):
+                for c, lanes in work.result.channels.pieces(k, self.lanes):
                     sums = [
                         k.variable(const(0, self.dtype), self.lanes) for _ in range(cells * columns.phases)
                     ]
