@@ -34,6 +34,7 @@ STANDARD = {
     "mobilenet_v2": (16, 256),
 }
 ODD = {"odd_plain": (24, 200), "odd_residual": (50, 200), "odd_separable": (20, 200)}
+SEGMENTING = {"unet": (2, 16)}  # these take a mask for each image
 BATCHES = STANDARD | ODD
 RATE = 0.01
 
@@ -42,9 +43,9 @@ def start(name, device, tuned):
     entry = (
         read_entry(Path(__file__).parent / "networks" / f"{name}.yaml") if name in ODD else zoo_entry(name)
     )
-    batch = BATCHES.get(name, (16, 64))[device != "cpu"]
+    batch = (BATCHES | SEGMENTING).get(name, (16, 64))[device != "cpu"]
     trainer = synthetic_trainer(
-        random_data(entry.input, entry.classes, 4 * batch),
+        random_data(entry.input, entry.classes, 4 * batch, masks=name in SEGMENTING),
         model={"layers": entry.layers},
         device=device,
         train={"batch_size": batch},

@@ -7,33 +7,40 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from cnnctl.layers import Learned, flatten, resolve
+from cnnctl.layers import INPUT, Learned, flatten, resolve
 
 
 class Peer(nn.Module):
     """Takes N,C,H,W. Its state_dict has our names, beside batch norm's num_batches_tracked.
 
-    `shape` is (height, width, channels). A 1x1 output map is returned as (N, units).
+    `shape` is (height, width, channels). A 1x1 output map is returned as (N, units). With several inputs or
+    outputs, `shape` and `classes` are mappings by name, and so is the result.
     """
 
     def __init__(self, layers, shape, classes):
         super().__init__()
-        layers = resolve(layers)
+        layers, self._shapes = resolve(layers), shape if isinstance(shape, dict) else {INPUT: shape}
+        self._ends = classes if isinstance(classes, dict) else {}
         self.decay_mult, self.lr_mult = {}, {}
-        builder = _Builder(self, classes, {name for layer in flatten(layers) for name in layer.sources})
-        height, width, channels = shape
-        x = builder.examples["input"] = torch.zeros(2, channels, height, width, device="meta")
-        self._steps, y = builder.chain(layers, x, writable=False)
-        self._flat = y.shape[2:] == (1, 1)
+        sources = {name for layer in flatten(layers) for name in layer.sources}
+        builder = _Builder(self, classes, sources | self._ends.keys())
+        for name, (height, width, channels) in self._shapes.items():
+            builder.examples[name] = torch.zeros(2, channels, height, width, device="meta")
+        self._steps, _ = builder.chain(layers, next(iter(builder.examples.values())), writable=False)
         self.to_empty(device="cpu")
         for module in self.modules():
             if hasattr(module, "reset_parameters"):
                 module.reset_parameters()
         self.train()
 
-    def forward(self, x):
-        y = _run(self._steps, x, {"input": x})
-        return y.flatten(1) if self._flat else y
+    def forward(self, *inputs):
+        kept = dict(zip(self._shapes, inputs))
+        last = _run(self._steps, inputs[0], kept)
+        return {name: _squeezed(kept[name]) for name in self._ends} or _squeezed(last)
+
+
+def _squeezed(y):
+    return y.flatten(1) if y.shape[2:] == (1, 1) else y
 
 
 def _run(steps, x, outputs):
@@ -70,7 +77,8 @@ class _Builder:
         if getattr(layer, "share", None):
             return _reusing(self.modules[layer.share], layer)
         with torch.device("meta"):
-            function = MODULES[layer.type](layer, x, self.classes, inplace)
+            classes = self.classes.get(layer.name) if isinstance(self.classes, dict) else self.classes
+            function = MODULES[layer.type](layer, x, classes, inplace)
         if isinstance(function, nn.Module):
             self.modules[layer.name] = function
             self.register(layer, function)
@@ -206,6 +214,9 @@ MODULES = {
     "add": lambda *_: lambda *inputs: reduce(operator.add, inputs),
     "multiply": lambda *_: lambda *inputs: reduce(operator.mul, inputs),
     "concat": lambda *_: lambda *inputs: torch.cat(inputs, 1),
+    "distance": lambda a, *_: (
+        lambda x, y: F.pairwise_distance(x.flatten(1), y.flatten(1), eps=a.eps)[:, None, None, None]
+    ),
     "pad": lambda a, *_: nn.ZeroPad2d((*a.padding[1], *a.padding[0])),
     "slice": _slice,
     "upsample": lambda a, *_: nn.Upsample(scale_factor=a.scale, mode=a.mode),
@@ -224,6 +235,32 @@ class Manhattan(torch.optim.Optimizer):
                 w -= group["lr"] * g.sign() * (g.abs() >= 1e-17)
 
 
+class Muon(torch.optim.Optimizer):
+    """torch.optim.Muon, but on filters too, in the weights' own precision, and with AdamW for vectors."""
+
+    def __init__(self, parameters, **settings):
+        super().__init__(parameters, settings)
+        vectors = [
+            {**g, "params": [w for w in g["params"] if w.ndim == 1], "eps": 1e-8} for g in self.param_groups
+        ]
+        self.adamw = torch.optim.AdamW(vectors)
+
+    @torch.no_grad()
+    def step(self):
+        for group, twin in zip(self.param_groups, self.adamw.param_groups):
+            twin["lr"] = group["lr"]
+            for w in (w for w in group["params"] if w.ndim > 1):
+                g, momentum = w.grad.flatten(1), group["momentum"]
+                average = self.state[w].setdefault("average", torch.zeros_like(g)).lerp_(g, 1 - momentum)
+                x = g.lerp(average, momentum) if group["nesterov"] else average
+                x, (a, b, c) = x / x.norm().clamp(min=group["eps"]), group["ns_coefficients"]
+                for _ in range(group["ns_steps"]):
+                    x = a * x + (b * x @ x.T + c * x @ x.T @ x @ x.T) @ x
+                rate = torch.optim._muon._adjust_lr(group["lr"], group["adjust_lr_fn"], x.shape)
+                w.mul_(1 - group["lr"] * group["weight_decay"]).sub_(rate * x.view_as(w))
+        self.adamw.step()
+
+
 def _rprop(groups, min_step, max_step, weight_decay, **settings):
     assert not weight_decay, "PyTorch's Rprop has no weight decay"
     return torch.optim.Rprop(groups, step_sizes=(min_step, max_step), **settings)
@@ -238,6 +275,7 @@ OPTIMIZERS = {
     "rmsprop": torch.optim.RMSprop,
     "rprop": _rprop,
     "manhattan": Manhattan,
+    "muon": Muon,
 }
 
 
@@ -254,5 +292,36 @@ def peer_optimizer(spec, peer, **extra):
     return OPTIMIZERS[spec.type](listed, **spec.model_dump(exclude={"type"}), **extra)
 
 
+def _dice(spec, _):
+    def loss(x, target):
+        labelled = (target != IGNORED)[:, None]
+        t = F.one_hot(target * labelled[:, 0], x.shape[1]).permute(0, 3, 1, 2) * labelled
+        p = x.softmax(1) * labelled
+        dice = 1 - (2 * (p * t).sum((2, 3)) + spec.smooth) / ((p + t).sum((2, 3)) + spec.smooth)
+        entropy = F.cross_entropy(x, target, ignore_index=IGNORED, reduction="none").sum((1, 2))
+        return (dice.mean(1) + spec.cross_entropy * entropy / labelled.sum((1, 2, 3)).clamp(min=1)).mean()
+
+    return loss
+
+
+IGNORED = 255
+# From a loss and its class weights to a function of output and target.
+LOSSES = {
+    "cross_entropy": lambda a, w: (
+        lambda x, t: F.cross_entropy(
+            x, t, w, ignore_index=IGNORED if t.ndim == 3 else -100, label_smoothing=a.smoothing
+        )
+    ),
+    "binary_cross_entropy": lambda a, w: nn.BCEWithLogitsLoss(pos_weight=w),
+    "mse": lambda *_: nn.MSELoss(),
+    "l1": lambda *_: nn.L1Loss(),
+    "huber": lambda a, _: nn.HuberLoss(delta=a.delta),
+    "contrastive": lambda a, _: (
+        lambda d, same: (same * d**2 + (1 - same) * F.relu(a.margin - d) ** 2).mean() / 2
+    ),
+    "dice": _dice,
+}
+
+
 def peer_loss(spec, class_weights=None):
-    return {"cross_entropy": nn.CrossEntropyLoss}[spec.type](class_weights, label_smoothing=spec.smoothing)
+    return LOSSES[spec.type](spec, class_weights)

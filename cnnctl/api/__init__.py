@@ -8,9 +8,9 @@ from cnnctl.api.model import Model, load
 from cnnctl.api.starter import Starter, init
 from cnnctl.api.tuning import Tuning, tune
 from cnnctl.api.zoo import ZooNetwork, zoo
+from cnnctl.tasks import Prediction
 from cnnctl.training.run import Run
 from cnnctl.training.signals import Interrupted
-from cnnctl.training.tasks import Prediction
 from cnnctl.training.watcher import Watcher
 
 __all__ = [

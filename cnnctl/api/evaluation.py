@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
+from cnnctl.api.predictions import joined
+from cnnctl.data.samples import Array
 from cnnctl.errors import InputError
 from cnnctl.spec import unknown
+from cnnctl.tasks import Classification, MultiLabel, Scores, Task
 from cnnctl.training.tables import write_csv
-from cnnctl.training.tasks import Scores
 
 
 @dataclass(frozen=True)
@@ -29,18 +30,29 @@ class Threshold:
 @dataclass(frozen=True)
 class Evaluation:
     scores: Scores
-    classes: Sequence[str]
+    tasks: Mapping[str, Task]  # by output, as are the targets and answers
     samples: Sequence[str]  # paths, or places in an array
-    labels: NDArray[np.int32]
-    probabilities: NDArray[np.float64]  # (samples, classes)
+    targets: Mapping[str, Array]
+    answers: Mapping[str, Sequence[Array]]  # probabilities, values or masks
     skipped: Sequence[str] = ()  # "path: cause" of each unreadable file, where the job allows those
+
+    @property
+    def classes(self) -> Sequence[str]:
+        """This and the next two are the first output's."""
+        return next(iter(self.tasks.values())).names
+
+    @property
+    def labels(self) -> Array:
+        return next(iter(self.targets.values()))
+
+    @property
+    def probabilities(self) -> Array:
+        """(samples, classes)"""
+        return np.array(next(iter(self.answers.values())))
 
     def threshold(self, name: str, recall: float) -> Threshold:
         """The highest threshold that finds at least this share of a class."""
-        if name not in self.classes:
-            raise InputError(unknown("class", name, self.classes))
-        column = self.classes.index(name)
-        scores, positive = self.probabilities[:, column], self.labels == column
+        scores, positive = self._column(name)
         if not 0 < recall <= 1:
             raise InputError(f"a recall of {recall:g} is out of range. Give a share such as 0.99.")
         if not positive.any():
@@ -55,10 +67,27 @@ class Evaluation:
         )
 
     def write_csv(self, path: Path) -> None:
-        """A row per sample: its label, the model's answer, and each class's probability."""
-        header = ["path", "label", "prediction", *(f"p({name})" for name in self.classes)]
-        rows = (
-            [sample, self.classes[label], self.classes[row.argmax()], *row.tolist()]
-            for sample, label, row in zip(self.samples, self.labels, self.probabilities)
+        """A row per sample, with its targets and the model's answers."""
+
+        def cells(i: int) -> dict[str, str | float]:
+            return joined(
+                {n: task.review(self.answers[n][i], self.targets[n][i]) for n, task in self.tasks.items()}
+            )
+
+        write_csv(
+            path, ["path", *cells(0)], ([name, *cells(i).values()] for i, name in enumerate(self.samples))
         )
-        write_csv(path, header, rows)
+
+    def _column(self, name: str) -> tuple[Array, Array]:
+        """A class's probabilities, and where it is true. With several outputs it is called OUTPUT.CLASS."""
+        places = {
+            f"{output}.{own}" if len(self.tasks) > 1 else own: (output, column)
+            for output, task in self.tasks.items()
+            if isinstance(task, Classification | MultiLabel)
+            for column, own in enumerate(task.names)
+        }
+        if name not in places:
+            raise InputError(unknown("class", name, places))
+        output, column = places[name]
+        y = self.targets[output]
+        return np.array(self.answers[output])[:, column], y == column if y.ndim == 1 else y[:, column] > 0

@@ -55,7 +55,7 @@ class Check:
 
     @property
     def has_images(self) -> bool:
-        return self.blueprint.data.preprocessing.size != (1, 1)
+        return not self.blueprint.data.preprocessing.is_rows
 
     def write_picture(self, path: PathLike | None = None) -> Path:
         """A training batch as the network sees it, to a new PNG file or else into the cache."""

@@ -2,40 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-
-import numpy as np
+from typing import Any, TypeAlias
 
 from cnnctl.api.evaluation import Evaluation
 from cnnctl.api.inspection import FeatureMap
 from cnnctl.api.jobs import PathLike
-from cnnctl.data import Samples, load_data, load_images, load_samples
+from cnnctl.api.predictions import predicted, unlabelled
+from cnnctl.data import Samples, columns_for, load_data, load_samples
+from cnnctl.data.pieces import by_sample
+from cnnctl.data.sources import Columns
 from cnnctl.data.unlabelled import Given
 from cnnctl.errors import InputError
 from cnnctl.export import export
 from cnnctl.job import Job
 from cnnctl.layers import flatten
 from cnnctl.spec import unknown
+from cnnctl.tasks import Classification
+from cnnctl.tasks.base import Answer
 from cnnctl.training.checkpoint import read_checkpoint
 from cnnctl.training.folder import RunFolder, checkpoint_of
-from cnnctl.training.pretrained import expected_by
 from cnnctl.training.resuming import recorded_job
-from cnnctl.training.tables import write_csv
-from cnnctl.training.tasks import Prediction, task_for
 from cnnctl.training.trained import Trained
 
 SETTINGS = ("device", "precision", "threads", "memory.level", "memory.limit")  # that `load` takes
+USUAL_TOP = 3
+Inputs: TypeAlias = "Given | Iterable[Given] | Mapping[str, Given | Iterable[Given]]"
 
 
 class Model:
     def __init__(self, path: Path, overrides: Sequence[str] = ()) -> None:
         self.path, self._overrides = path, overrides
         self._checkpoint = read_checkpoint(path)
-        self.classes = self._checkpoint.record.classes
-        self.preprocessing = self._checkpoint.record.preprocessing
-        self._task = task_for(self.classes)
+        self.signature = self._checkpoint.record.signature
+        self.classes, self.preprocessing = list(self.signature.task.names), self.signature.preprocessing
 
     @cached_property
     def job(self) -> Job:
@@ -45,38 +48,46 @@ class Model:
         kept = {key: record.job[key] if on_host else "auto" for key in ("device", "precision")}
         return recorded_job(record, self._overrides, **kept, threads="auto", memory={})
 
-    def predict(self, images: Given | Iterable[Given], top: int = 3) -> list[Prediction]:
-        """The `top` likeliest classes of each image.
+    def predict(self, images: Inputs, top: int | None = None) -> list[Any]:
+        """An answer for each sample, by task: for a classifier, its `top` likeliest classes, or else three.
 
         `images` is a file, a folder, a list of files, folders, Pillow images or (H, W[, C]) arrays, or one
-        (N, H, W[, C]) array. They are resized and normalised as in training.
+        (N, H, W[, C]) array. They are resized and normalised as in training. It may also be a CSV or .npz
+        file like the training data, or a mapping from the names of several inputs.
         """
-        if top < 1:
+        return list(self.predictions(images, top))
+
+    def predictions(self, images: Inputs, top: int | None = None) -> Iterator[Answer]:
+        """As `predict`, but one at a time, which keeps few masks in memory."""
+        if top is not None and top < 1:
             raise InputError(f"top is {top}; it must be at least 1")
-        samples = load_images(images, self.preprocessing)
-        values = (row for batch in self._trained.outputs(samples) for row in batch.values)
-        return [
-            self._task.prediction(path, row, top)
-            for path, row in zip(map(samples.name, samples.rows), values)
-        ]
+        if top and not any(isinstance(task, Classification) for task in self.signature.outputs.values()):
+            raise InputError(
+                f"top applies only to classification, and this model does {self.signature.task.type}."
+            )
+        for samples in unlabelled(images, self.signature, self._columns):
+            yield from predicted(self._trained, samples, self.signature, top or USUAL_TOP)
 
     def evaluate(self, data: PathLike | None = None) -> Evaluation:
         """Score labelled `data`, in any form that a job takes, or else the run's validation data."""
-        samples = self._validation() if data is None else self._labelled(data)
-        batches = list(self._trained.outputs(samples))
-        probabilities = self._task.probabilities(np.concatenate([batch.values for batch in batches]))
-        names = [samples.name(row) for row in samples.rows]
-        scores, labels = self._task.score(batches), samples.y[samples.rows]
-        return Evaluation(scores, self.classes, names, labels, probabilities, samples.skipped)
+        samples, tasks = self._validation() if data is None else self._labelled(data), self.signature.outputs
+        batches, scorer = self._trained.outputs(samples), self.job.scorer(tasks)
+        scores, kept = scorer.score_and_keep(batches, len(samples), lambda task, values: task.answers(values))
+        each = list(by_sample(kept, samples, self.preprocessing))
+        answers = {name: [found[name] for found in each] for name in tasks}
+        targets = {name: y[samples.rows] for name, y in samples.targets.items()}
+        return Evaluation(
+            scores, tasks, [*map(samples.name, samples.rows)], targets, answers, samples.skipped
+        )
 
-    def inspect(self, image: Given, layers: Sequence[str] = ()) -> list[FeatureMap]:
+    def inspect(self, image: Inputs, layers: Sequence[str] = ()) -> list[FeatureMap]:
         """The output of each of these layers, or of all, for one image."""
         types = {str(layer.name): layer.type for layer in flatten(self.job.model.resolved_layers)}
         for name in (name for name in layers if name not in types):
             raise InputError(unknown("layer", name, types))
-        samples = load_images(image, self.preprocessing)
-        if len(samples) > 1:
-            raise InputError(f"inspect takes one image, not {len(samples):,}. Name one file.")
+        samples, *others = unlabelled(image, self.signature, self._columns)
+        if (count := len(samples) + len(others)) > 1:
+            raise InputError(f"inspect takes one image, not {count:,}. Name one file.")
         found = self._trained.feature_maps(samples, layers or types)
         return [FeatureMap(name, types[name], values) for name, values in found.items()]
 
@@ -92,14 +103,13 @@ class Model:
     def _trained(self) -> Trained:
         return Trained(self.job, self._checkpoint.record, self._checkpoint.weights.tensors)
 
+    @property
+    def _columns(self) -> Columns:
+        return replace(columns_for(self.job.data, self.job.targets, self.signature), group=None)
+
     def _labelled(self, data: PathLike) -> Samples:
-        spec, source = (
-            self.job.data,
-            data if isinstance(data, str) else Path(data),
-        )  # text may be a known name
-        return load_samples(
-            source, self.classes, self.preprocessing, label=spec.label, unreadable=spec.unreadable
-        )
+        source = data if isinstance(data, str) else Path(data)  # text may be a known name
+        return load_samples(source, self.signature, self._columns, self.job.data.unreadable)
 
     def _validation(self) -> Samples:
         """A split of changed data would hold samples that the model was trained on."""
@@ -108,7 +118,7 @@ class Model:
             raise InputError(f"{self.path} was trained without validation data. {remedy}")
         if not isinstance(spec.val, float):
             return self._labelled(spec.val)
-        data = load_data(spec, expected_by(self._checkpoint.weights))
+        data = load_data(spec, self.signature, outputs=self.job.targets)
         if data.val is None or data.fingerprint != self._checkpoint.record.data_fingerprint:
             raise InputError(f"{spec.train} has changed since training, so its split is lost. {remedy}")
         return data.val
@@ -120,13 +130,3 @@ def load(run: PathLike, overrides: Sequence[str] = ()) -> Model:
         if override.partition("=")[0] not in SETTINGS:
             raise InputError(f"{override!r} cannot apply to a trained model; only {', '.join(SETTINGS)} can")
     return Model(checkpoint_of(Path(run)), overrides)
-
-
-def write_predictions(predictions: Sequence[Prediction], path: Path) -> None:
-    """As CSV: path, class, probability, class_2, probability_2 and so on."""
-    ranks = ["", *(f"_{rank}" for rank in range(2, len(predictions[0].classes) + 1))]
-    header = ["path", *(column + rank for rank in ranks for column in ("class", "probability"))]
-    rows = (
-        [p.path, *(cell for pair in zip(p.classes, p.probabilities) for cell in pair)] for p in predictions
-    )
-    write_csv(path, header, rows)

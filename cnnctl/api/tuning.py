@@ -56,7 +56,9 @@ def tune(job: JobLike, overrides: Sequence[str] = (), *, watcher: Watcher | None
 
 
 def _layer_order(blueprint: Blueprint) -> dict[str, int]:
-    return {layer.name: place for place, layer in enumerate(blueprint.step.network.summary)}
+    """An optimizer's own matrix products come last."""
+    names = [layer.name for layer in blueprint.step.network.summary] + [name for name, _ in blueprint.choices]
+    return {name: place for place, name in enumerate(dict.fromkeys(names))}
 
 
 def _table(result: Result, blueprint: Blueprint, order: dict[str, int]) -> Table:

@@ -8,7 +8,7 @@ from cnnctl.graph.builder import Graph, Precision
 from cnnctl.graph.dtypes import DType
 from cnnctl.graph.tensor import Tensor
 from cnnctl.job.zoo import zoo_entry, zoo_names
-from cnnctl.layers import build_network
+from cnnctl.layers import INPUT, OUTPUT, build_network
 from cnnctl.training.feed import new_batch
 
 
@@ -31,6 +31,8 @@ def zoo() -> list[ZooNetwork]:
 def _counted(name: str) -> ZooNetwork:
     entry = zoo_entry(name)
     x = Tensor((1, *entry.input), DType.float32)
-    layers = build_network(Graph(Precision()), new_batch(), entry.layers, x, entry.classes, False).summary
+    layers = build_network(
+        Graph(Precision()), new_batch(), entry.layers, {INPUT: x}, {OUTPUT: entry.classes}, False
+    ).summary
     parameters, flops = sum(layer.parameters for layer in layers), sum(layer.flops for layer in layers)
     return ZooNetwork(name, entry.description, entry.input, entry.classes, parameters, flops)

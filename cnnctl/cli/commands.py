@@ -31,15 +31,23 @@ CsvFile = Annotated[Path | None, Option("--csv", metavar="FILE", help="Write a r
 
 @app.command()
 def init(
-    data: Annotated[str, Argument(metavar="DATA", help="Class folders, a CSV list, arrays or a known name.")],
+    data: Annotated[str, Argument(metavar="DATA", help="A folder, a CSV file, arrays or a known name.")],
     out: Annotated[Path | None, Option(metavar="FILE", help="A new job file. [default: NAME.yaml]")] = None,
-    label: Annotated[str | None, Option(metavar="COLUMN", help="The CSV column with the class.")] = None,
+    label: Annotated[
+        list[str] | None, Option(metavar="COLUMN", help="With a target; may be repeated.")
+    ] = None,
+    feature: Annotated[
+        list[str] | None, Option(metavar="COLUMN", help="With an input; may be repeated.")
+    ] = None,
+    task: Annotated[
+        str | None, Option(metavar="NAME", help="Such as regression. [default: by the data]")
+    ] = None,
     scratch: Annotated[bool, Option("--scratch", help="Use no pretrained weights.")] = False,
 ) -> None:
     """Write a starter job for some data, and show it."""
     from cnnctl import api
 
-    starter = api.init(data, out, label=label, scratch=scratch)
+    starter = api.init(data, out, label=label or (), features=feature or (), task=task, scratch=scratch)
     say(starter.text)
     say(f"Wrote {starter.path}. Next: {shlex.join(['cnnctl', 'train', str(starter.path)])}", sys.stderr)
 
@@ -140,21 +148,32 @@ def evaluate(
 @app.command()
 def predict(
     run: RunPath,
-    paths: Annotated[list[str], Argument(metavar="PATH", help=f"Images, or folders of them. {MACHINE}")],
-    top: Annotated[int, Option(min=1, metavar="N", help="How many classes to give for each image.")] = 3,
+    paths: Annotated[
+        list[str], Argument(metavar="PATH", help=f"Images, folders, CSV or .npz files. {MACHINE}")
+    ],
+    top: Annotated[
+        int | None, Option(min=1, metavar="N", help="How many classes to give. [default: 3]")
+    ] = None,
+    masks: Annotated[
+        Path | None, Option(metavar="DIR", help="A new folder for masks. [default: masks/NAME]")
+    ] = None,
     csv: CsvFile = None,
     as_json: AsJson = False,
 ) -> None:
-    """Name the likeliest classes of images."""
-    from cnnctl.api.model import load, write_predictions
+    """Give a run's answers for new samples: classes, values or masks."""
+    from cnnctl.api import load
+    from cnnctl.api.predictions import with_masks_written, write_predictions
     from cnnctl.cli import views
 
     paths, overrides = _paths_and_settings(paths, csv)
-    predictions = load(run, overrides).predict(paths, top)
+    model = load(run, overrides)
+    predictions = list(
+        with_masks_written(model.predictions(paths, top), model.signature, masks, model.job.name)
+    )
     if csv:
         write_predictions(predictions, csv)
     if as_json:
-        say_json([vars(prediction) for prediction in predictions])
+        say_json([prediction.to_json() for prediction in predictions])
     else:
         say(f"Wrote {len(predictions):,} rows to {csv}") if csv else views.show_predictions(predictions)
 

@@ -9,12 +9,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
-from cnnctl.cli.text import duration, percent, say
-from cnnctl.cli.views import describe
+from cnnctl.cli.text import duration, say
+from cnnctl.cli.views import describe, headline
 from cnnctl.training.blueprint import Blueprint
 from cnnctl.training.watcher import EpochMetrics, Status, Watcher
 
 LINE_SECONDS = 10  # between two lines of progress in a log
+EPOCHS_ALL_SHOWN, EPOCH_SECONDS = 30, 0.5  # after so many, the least time between two epochs' lines
 
 
 class Lines(Watcher):
@@ -22,7 +23,7 @@ class Lines(Watcher):
         self._stream = stream
         self._said_at = time.monotonic()
         self._status: Status | None = None
-        self._accuracy = ""
+        self._scores, self._epochs = "", 0
 
     def note(self, text: str) -> None:
         say(text, self._stream)
@@ -38,19 +39,25 @@ class Lines(Watcher):
         self.advance("timing algorithms", done, total, "")
 
     def started(self, blueprint: Blueprint, folder: Path) -> None:
+        self._epochs = blueprint.job.train.epochs
         self.note(f"{describe(blueprint)}\nWriting to {folder}")
 
     def stepped(self, status: Status) -> None:
         self._status = status
-        details = f"loss {status.loss:.4f}{self._accuracy}  {status.images_per_second:,.0f} images/s"
+        details = f"loss {status.loss:.4f}{self._scores}  {status.images_per_second:,.0f} images/s"
         title = f"epoch {status.epoch}/{status.epochs}"
         self.advance(title, status.batch, status.batches, f"{details}  {duration(status.seconds_left)} left")
 
     def epoch_ended(self, metrics: EpochMetrics, best: bool) -> None:
+        quick = (
+            metrics["epoch"] or 0
+        ) > EPOCHS_ALL_SHOWN and time.monotonic() - self._said_at < EPOCH_SECONDS
+        if quick and metrics["epoch"] != self._epochs:
+            return
         parts = [f"epoch {metrics['epoch']}", f"loss {metrics['train_loss']:.4f}"]
         if metrics["val_loss"] is not None:
-            self._accuracy = f"  accuracy {percent(metrics['val_accuracy'])}"
-            parts.append(f"val loss {metrics['val_loss']:.4f}{self._accuracy}")
+            self._scores = f"  {headline(metrics, 'val_')}"
+            parts.append(f"val loss {metrics['val_loss']:.4f}{self._scores}")
         parts += [f"{metrics['images_per_second']:,.0f} images/s", duration(metrics["seconds"] or 0)]
         if self._status and self._status.epoch < self._status.epochs:
             parts.append(f"({duration(self._status.seconds_left)} left)")

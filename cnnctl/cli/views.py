@@ -4,42 +4,60 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from cnnctl.api import Benchmark, Check, Comparison, Prediction, Run, Threshold, ZooNetwork
 from cnnctl.cli.text import mebibytes, percent, say, say_table
 from cnnctl.layers.base import dimensions
-from cnnctl.report.charts import SHARES
+from cnnctl.tasks import Scores, Task
+from cnnctl.tasks.base import Answer
+from cnnctl.tasks.scoring import is_share, shown
 from cnnctl.training.blueprint import Blueprint
 from cnnctl.training.folder import RunFolder
-from cnnctl.training.tasks import Scores
 
 
 def describe(blueprint: Blueprint) -> str:
     data, batching = blueprint.data, blueprint.batching
     splits = ", ".join(f"{len(samples):,} {name}" for name, samples in data.splits.items())
-    shape = dimensions((*data.preprocessing.size, data.preprocessing.channels))
+    shapes = " and ".join(dimensions((*rule.size, rule.channels)) for rule in data.signature.inputs.values())
+    purposes = "; ".join(map(_purpose, data.signature.outputs.values()))
     slices = f" in slices of {batching.rows:,}" if batching.slices > 1 else ""
     return (
-        f"{blueprint.job.name}: {splits} samples of {shape} in {len(data.classes):,} classes\n"
+        f"{blueprint.job.name}: {splits} samples of {shapes} {purposes}\n"
         f"{blueprint.platform}, batches of {batching.size:,}{slices}, "
         f"{mebibytes(blueprint.device_bytes)} at memory level {blueprint.level}"
+    )
+
+
+def _purpose(task: Task) -> str:
+    classes = f"in {len(task.names):,} classes"
+    return classes if task.type == "classification" else f"for {task.type} with {len(task.names):,} output(s)"
+
+
+def headline(metrics: Mapping[str, Any], prefix: str = "") -> str:
+    """The first metric of each output, apart from its loss."""
+    keys = [key for key, value in metrics.items() if key.startswith(prefix) and isinstance(value, float)]
+    firsts = {key.rpartition(".")[0]: key for key in reversed(keys) if not key.endswith("loss")}
+    return ", ".join(
+        f"{key.removeprefix(prefix)} {shown(key, metrics[key])}" for key in reversed(firsts.values())
     )
 
 
 def show_run(run: Run) -> None:
     say(f"Finished: {run.ending}.")
     for best in (line for line in run.history if line["epoch"] == run.best_epoch):
-        if best["val_accuracy"] is not None:
-            say(f"Best epoch: {run.best_epoch}, with validation accuracy {percent(best['val_accuracy'])}.")
+        if best["val_loss"] is not None:
+            say(f"Best epoch: {run.best_epoch}, with validation {headline(best, 'val_')}.")
     if run.test:
-        say(f"Test accuracy: {percent(run.test['accuracy'])} of {run.test['count']:,} samples.")
+        say(f"Test {headline(run.test)} of {run.test['count']:,} samples.")
     say(f"The run is in {run.folder}, with a report in {RunFolder(run.folder).report}")
 
 
 def show_check(check: Check) -> None:
     say(describe(check.blueprint) + "\n")
-    counts, classes = check.audit.counts, check.blueprint.data.classes
-    say_table(["class"], list(counts), ([c, *(f"{n[c]:,}" for n in counts.values())] for c in classes))
+    counts = check.audit.counts
+    if classes := counts["train"]:
+        say_table(["class"], list(counts), ([c, *(f"{n[c]:,}" for n in counts.values())] for c in classes))
     audit = check.audit
     say(
         f"\n{len(audit.unreadable):,} unreadable files, {len(audit.duplicates):,} images in more than one "
@@ -71,13 +89,14 @@ def show_benchmark(benchmark: Benchmark) -> None:
 
 
 def show_scores(scores: Scores, thresholds: Mapping[str, Threshold]) -> None:
-    rows = (
-        [name, f"{s.count:,}", percent(s.precision), percent(s.recall)]
-        for name, s in scores.per_class.items()
-    )
-    say_table(["class"], ["samples", "precision", "recall"], rows)
-    metrics = (f"{name} {f'{v:.4f}' if name == 'loss' else percent(v)}" for name, v in scores.metrics.items())
-    say(f"\n{scores.count:,} samples: {', '.join(metrics)}")
+    for output, own in (scores.outputs or {"": scores}).items():
+        if details := {name: vars(each) for name, each in own.per_class.items()}:
+            keys = [*next(iter(details.values()))]
+            rows = ([name, *(shown(key, each[key]) for key in keys)] for name, each in details.items())
+            say_table([output or ("class" if "count" in keys else "target")], keys, rows)
+            say("")
+    metrics = (f"{name} {shown(name, value)}" for name, value in scores.metrics.items())
+    say(f"{scores.count:,} samples: {', '.join(metrics)}")
     for name, found in thresholds.items():
         say(
             f"{name}: a threshold of {found.threshold!r} gives recall {percent(found.recall)}, with "
@@ -85,10 +104,18 @@ def show_scores(scores: Scores, thresholds: Mapping[str, Threshold]) -> None:
         )
 
 
-def show_predictions(predictions: Sequence[Prediction]) -> None:
-    ranks = ["class", *(f"#{rank}" for rank in range(2, len(predictions[0].classes) + 1))]
-    rows = ([p.path, *(f"{c} {s:.1%}" for c, s in zip(p.classes, p.probabilities))] for p in predictions)
-    say_table(["path", *ranks], [], rows)
+def show_predictions(predictions: Sequence[Answer]) -> None:
+    cells = [_ranked(p) if type(p) is Prediction else p.cells() for p in predictions]
+    rows = (
+        [p.path, *(c if isinstance(c, str) else f"{c:.6g}" for c in own.values())]
+        for p, own in zip(predictions, cells)
+    )
+    say_table(["path", *cells[0]], [], rows)
+
+
+def _ranked(prediction: Prediction) -> dict[str, str | float]:
+    pairs = enumerate(zip(prediction.classes, prediction.probabilities), 1)
+    return {f"#{rank}" if rank > 1 else "class": f"{name} {share:.1%}" for rank, (name, share) in pairs}
 
 
 def show_comparison(comparison: Comparison) -> None:
@@ -111,7 +138,7 @@ def _setting(value: object) -> str:
 
 
 def _metric(name: str, metrics: Mapping[str, float]) -> str:
-    if name not in metrics or name.removeprefix("val_") in SHARES:
+    if name not in metrics or is_share(name):
         return percent(metrics.get(name))
     return f"{metrics[name]:.4f}"
 

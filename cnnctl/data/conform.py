@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 
 from cnnctl.data.arrays import native_of
 from cnnctl.data.digests import row_digests
+from cnnctl.data.masks import canvas, own_sizes, stacked
 from cnnctl.data.preprocessing import Decoding, Expected, Interpolation, Native, Policy, Resize
 from cnnctl.data.samples import Array, Indices, Progress, Samples
 from cnnctl.data.sources import Source
+from cnnctl.data.sources.base import Images
 from cnnctl.data.spec import DataSpec
 from cnnctl.errors import InputError
+from cnnctl.tasks import Task
+from cnnctl.tasks.annotations import Masks
 
 LARGEST_OWN_SIZE = 512 * 512  # pixels; larger photos need a data.size, or their cache would be vast
 
@@ -42,6 +48,7 @@ class Lossless:
     interpolation: Interpolation
     pages: bool
     channels: int | None
+    percentiles: tuple[float, float] | None
 
     def __call__(self, native: Native) -> Decoding:
         adapts = self.channels is not None and {self.channels, native.channels} == {1, 3}
@@ -50,10 +57,11 @@ class Lossless:
             channels=self.channels if self.channels and adapts else native.channels,
             resize=self.resize,
             interpolation=self.interpolation,
-            dtype=native.dtype,
+            dtype="float32" if self.percentiles else native.dtype,
             grey=adapts and native.channels == 1,
             pages=self.pages,
-            unit_range=native.unit_range,
+            unit_range=native.unit_range and not self.percentiles,
+            percentiles=self.percentiles,
         )
 
     def _own_size(self, native: Native) -> tuple[int, int]:
@@ -66,41 +74,127 @@ class Lossless:
         )
 
 
-def training_policy(spec: DataSpec, expected: Expected, source: Source) -> Policy:
-    images = source.images
-    size = spec.size or (expected.size if isinstance(images, list) else (images.shape[1], images.shape[2]))
-    pages = spec.pages == "channels"
-    return Lossless(source.origin, size, spec.resize, expected.interpolation, pages, expected.channels)
+@dataclass(frozen=True)
+class OnCanvas:
+    """For patches: what another policy says, but with room for whole images."""
+
+    policy: Policy
+    sizes: tuple[int, int]  # the largest height and width
+
+    @property
+    def pages(self) -> bool:
+        return self.policy.pages
+
+    def __call__(self, native: Native) -> Decoding:
+        decoding = self.policy(native)
+        return decoding.model_copy(update={"size": canvas(np.array([self.sizes]), decoding.size)})
+
+
+def training_policies(spec: DataSpec, expected: Expected, source: Source) -> dict[str, Policy]:
+    def policy(images: Images) -> Policy:
+        own = None if isinstance(images, list) else (images.shape[1], images.shape[2])
+        if own == (1, 1):
+            return Lossless(source.origin, own, "stretch", "bilinear", False, None, None)
+        size, pages = spec.size or own or expected.size, spec.pages == "channels"
+        return Lossless(
+            source.origin,
+            size,
+            spec.resize,
+            expected.interpolation,
+            pages,
+            expected.channels,
+            spec.percentiles,
+        )
+
+    return {name: policy(images) for name, images in source.inputs.items()}
+
+
+def fixed_policies(rules: Mapping[str, Decoding]) -> dict[str, Policy]:
+    """Without what is no matter of decoding, which would make for another entry in the cache."""
+    return {
+        name: Fixed(Decoding(**rule.model_dump(include={*Decoding.model_fields})))
+        for name, rule in rules.items()
+    }
+
+
+class _Input(NamedTuple):
+    x: Array
+    digests: Array
+    decoding: Decoding
+    failures: dict[int, str]  # "path: cause", by row
 
 
 def conform(
-    source: Source, y: Indices, policy: Policy, progress: Progress | None
-) -> tuple[Samples, Decoding]:
+    source: Source, tasks: Mapping[str, Task], policies: Mapping[str, Policy], progress: Progress | None
+) -> tuple[Samples, dict[str, Decoding]]:
+    """Mistakes in the targets show first, as images take longer to read."""
+    targets = {name: tasks[name].stored(each) for name, each in source.annotations.items()}
+    main = min(source.inputs, key=lambda name: _are_rows(source.inputs[name]))
+    sizes = own_sizes(source.inputs[main]) if any(task.per_pixel for task in tasks.values()) else None
+    inputs = {
+        name: _conformed(images, _origin(source, name), policies[name], sizes, progress)
+        for name, images in source.inputs.items()
+    }
+    stored_as = inputs[main].decoding.model_copy(update={"size": inputs[main].x.shape[1:3]})
+    ys = {
+        name: stacked(y, np.asarray(sizes), stored_as, source.origin) if isinstance(y, Masks) else y
+        for name, y in targets.items()
+    }
+    failures = [pair for each in inputs.values() for pair in each.failures.items()]
+    samples = Samples(
+        {name: each.x for name, each in inputs.items()},
+        ys,
+        np.delete(np.arange(len(source.images), dtype=np.int32), [row for row, _ in failures]),
+        source.lines or (source.images if isinstance(source.images, list) else None),
+        [*dict.fromkeys(cause for _, cause in failures)],
+        reduce(
+            lambda joint, own: joint * np.uint64(0x9E3779B97F4A7C15) + own,
+            (i.digests for i in inputs.values()),
+        ),
+        sizes,
+    )
+    return samples, {name: each.decoding for name, each in inputs.items()}
+
+
+def _are_rows(images: Images) -> bool:
+    return not isinstance(images, list) and images.shape[1:3] == (1, 1)
+
+
+def _origin(source: Source, name: str) -> str:
+    return source.origin if len(source.inputs) == 1 else f"{source.origin} ({name})"
+
+
+def _conformed(
+    images: Images, origin: str, policy: Policy, sizes: Indices | None, progress: Progress | None
+) -> _Input:
     """An array that is already as it should be is used in place."""
-    images, rows = source.images, np.arange(len(y), dtype=np.int32)
-    if not isinstance(images, list):
-        decoding = policy(native_of(images))
-        if is_conformed(images, decoding, source.origin):
-            return Samples(images, y, rows, digests=row_digests(images)), decoding
-    from cnnctl.data.store import store  # which imports Pillow
+    patch = None
+    if sizes is not None and (sample := policy(Native((1, 1), 1, "uint8", True))).resize == "patch":
+        patch, policy = sample.size, OnCanvas(policy, canvas(sizes, (1, 1)))
+    decoding = None if isinstance(images, list) else policy(native_of(images))
+    if decoding and (x := as_stored(np.asarray(images), decoding, origin)) is not None:
+        digests, failures = row_digests(x), dict[int, str]()
+    else:
+        from cnnctl.data.store import store  # which imports Pillow
 
-    x, digests, decoding, failures = store(images, source.origin, policy, progress)
-    if not isinstance(images, list):
-        for row, cause in failures.items():
-            raise InputError(f"{source.origin}: sample {row} {cause}.")
-        return Samples(x, y, rows, digests=digests), decoding
-    causes = [f"{images[row]}: {cause}" for row, cause in failures.items()]
-    return Samples(x, y, np.delete(rows, list(failures)), images, causes, digests), decoding
+        x, digests, decoding, failures = store(images, origin, policy, progress)
+    for row, cause in () if isinstance(images, list) else failures.items():
+        raise InputError(f"{origin}: sample {row} {cause}.")
+    decoding = decoding.model_copy(update={"size": patch or decoding.size})
+    return _Input(x, digests, decoding, {row: f"{images[row]}: {cause}" for row, cause in failures.items()})
 
 
-def is_conformed(x: Array, decoding: Decoding, origin: str) -> bool:
-    """Rows of features cannot be resized as images can, so they must fit."""
+def as_stored(x: Array, decoding: Decoding, origin: str) -> Array | None:
+    """None if they need decoding. Rows of features cannot be resized as images can, so they must fit."""
     if x.shape[1:] != decoding.shape and (1, 1) in (x.shape[1:3], decoding.size):
         raise InputError(
             f"{origin}: samples of shape {x.shape[1:]} cannot be brought to {decoding.shape}. "
             "Rows of features must all have one length, and take no data.size."
         )
-    return x.shape[1:] == decoding.shape and x.dtype == decoding.dtype
+    if decoding.is_rows and "float64" in (decoding.dtype, x.dtype.name) and decoding.scale == 1:
+        return np.ascontiguousarray(x, decoding.dtype)
+    ready = x.shape[1:] == decoding.shape and x.dtype == decoding.dtype and not decoding.percentiles
+    return x if ready else None
 
 
 def skipped(splits: Sequence[Samples], unreadable: str) -> list[str]:

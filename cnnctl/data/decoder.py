@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -14,6 +15,7 @@ from cnnctl.data.arrays import native_of
 from cnnctl.data.limits import MAX_PAGES, MAX_PIXELS
 from cnnctl.data.preprocessing import LUMA, WHITE, Decoding, Native, Resize
 from cnnctl.data.samples import Array
+from cnnctl.tasks.annotations import Mask
 
 Item: TypeAlias = "str | Image.Image | Array"  # an array is (H,W,C), as `as_images` gives its rows
 
@@ -23,6 +25,7 @@ RESIZERS: dict[Resize, Callable[..., Image.Image]] = {
     "stretch": Image.Image.resize,
     "crop": ImageOps.fit,
     "pad": ImageOps.pad,
+    "patch": lambda image, size, _, color=0: _on_canvas(image, size, color),
 }
 BACKGROUND = "white"  # behind transparent pixels, as viewers show them
 DRAFT_MARGIN = 3  # a JPEG is decoded at a reduced scale only while it stays this many times too large
@@ -46,8 +49,64 @@ def read_picture(item: Item, pages: bool, size: tuple[int, int]) -> Picture:
     """`size` is what the picture will be brought to, which may spare decoding all of it."""
     if isinstance(item, np.ndarray):
         return _from_array(item)
+    with _reading():
+        if isinstance(item, Image.Image):
+            return _from_image(item, pages)
+        with _opened(item) as image:
+            return _from_image(image, pages, draft_for=size)
+
+
+def upright_size(item: Item) -> tuple[int, int]:
+    """The height and width, from the header alone; zeros if that cannot be read."""
+    if isinstance(item, np.ndarray):
+        return item.shape[0], item.shape[1]
+    if isinstance(item, Image.Image):
+        return _upright(item).size[::-1]
+    with suppress(Unreadable), _reading(), _opened(item) as image:
+        _check_pixels(image, 1)
+        if image.format == "TIFF":
+            return _upright(image).size[::-1]
+        turned = "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        return image.size if turned else image.size[::-1]
+    return 0, 0
+
+
+def read_mask(path: str) -> Mask:
+    """Its values as they are stored: a palette's indices stay indices."""
+    with _reading(), _opened(path) as opened:
+        _check_pixels(opened, 1)
+        if getattr(opened, "n_frames", 1) > 1:
+            raise Unreadable("has several pages or frames")
+        image, lossy = _upright(opened), opened.format in ("JPEG", "MPO")
+        if image.mode == "P":
+            palette = np.resize(np.array(image.getpalette("RGB"), np.uint8), (256, 3))
+            return Mask(path, np.asarray(image), palette)
+        if image.mode[0] not in "IF":
+            if image.has_transparency_data:  # nothing was drawn there
+                image = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA"))
+            return Mask(path, np.asarray(image.convert("L" if image.mode in "1L" else "RGB")), None, lossy)
+        pixels = np.asarray(image)
+        if not (np.rint(pixels) == pixels).all():
+            raise Unreadable("holds fractions, which are no classes")
+        return Mask(path, pixels.astype(np.int32))
+
+
+def resized_mask(classes: Array, decoding: Decoding, padding: int) -> Array:
+    if classes.shape == decoding.size:
+        return classes
+    filling = {"color": padding} if decoding.resize in ("pad", "patch") else {}
+    with suppress(ValueError, ZeroDivisionError):  # too thin, as its image will say
+        resize = RESIZERS[decoding.resize]
+        return np.asarray(
+            resize(Image.fromarray(classes), decoding.size[::-1], Image.Resampling.NEAREST, **filling)
+        )
+    return np.array(padding)
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
     try:
-        return _from_image(item, pages) if isinstance(item, Image.Image) else _from_file(item, pages, size)
+        yield
     except UnidentifiedImageError:
         raise Unreadable(f"not an image in a supported format ({', '.join(FORMATS)})") from None
     except Image.DecompressionBombError:
@@ -58,16 +117,18 @@ def read_picture(item: Item, pages: bool, size: tuple[int, int]) -> Picture:
 
 def conformed(picture: Picture, decoding: Decoding) -> Array:
     """Pixels of `decoding.dtype` that broadcast to `decoding.shape`."""
-    planes = [np.asarray(_resized(layer, decoding)) for layer in _with_channels(picture, decoding.shape[2])]
+    layers = _with_channels(picture, decoding.shape[2])
+    if decoding.percentiles:
+        layers = [_levelled(band, decoding.percentiles) for layer in layers for band in layer.split()]
+    planes = [np.asarray(_resized(layer, decoding)) for layer in layers]
     pixels = planes[0] if planes[0].ndim == 3 else np.stack(planes, axis=-1)
-    return _with_depth(pixels, picture.native, decoding)
+    return pixels if decoding.percentiles else _with_depth(pixels, picture.native, decoding)
 
 
-def _from_file(path: str, pages: bool, size: tuple[int, int]) -> Picture:
+def _opened(path: str) -> Image.Image:
     if not os.path.isfile(path):  # noqa: PTH113 - a pipe would block, and Path is slow
         raise Unreadable("no such file")
-    with Image.open(path, formats=FORMATS) as image:
-        return _from_image(image, pages, draft_for=size)
+    return Image.open(path, formats=FORMATS)
 
 
 def _from_array(pixels: Array) -> Picture:
@@ -158,6 +219,19 @@ def _with_channels(picture: Picture, channels: int) -> list[Image.Image]:
     if len(layers) == 1:
         return [layers[0].convert("L")]
     return [Image.fromarray(np.average(np.array(layers), axis=0, weights=LUMA).astype(np.float32))]
+
+
+def _levelled(band: Image.Image, percentiles: tuple[float, float]) -> Image.Image:
+    """Where both percentiles are the background, as in a sparse image, the whole range is taken."""
+    values = np.asarray(band, np.float32)
+    low, high = np.percentile(values, percentiles)
+    return Image.fromarray(((values - low) / (high - low or np.ptp(values) or 1)).astype(np.float32))
+
+
+def _on_canvas(image: Image.Image, size: tuple[int, int], colour: int) -> Image.Image:
+    canvas = Image.new(image.mode, size, colour)
+    canvas.paste(image)
+    return canvas
 
 
 def _resized(layer: Image.Image, decoding: Decoding) -> Image.Image:

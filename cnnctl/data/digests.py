@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 
 from cnnctl.data.samples import Array, Samples
+from cnnctl.tasks import Task
+
+BLOCK = 2**24  # bytes of targets that are copied at a time
 
 
 def row_digests(x: Array) -> Array:
@@ -19,12 +22,13 @@ def row_digests(x: Array) -> Array:
     return np.frombuffer(digests, "<u8")
 
 
-def fingerprint(splits: Mapping[str, Samples], classes: Sequence[str]) -> str:
+def fingerprint(splits: Mapping[str, Samples], tasks: Mapping[str, Task]) -> str:
     """Of what the network is shown, and in which order."""
-    digest = hashlib.sha256(ascii(list(classes)).encode())
+    digest = hashlib.sha256(ascii([list(task.names) for task in tasks.values()]).encode())
     for name, samples in splits.items():
-        digest.update(f"{name} {len(samples)} {samples.x.shape[1:]} {samples.x.dtype.name}".encode())
-        digest.update(
-            samples.digests[samples.rows].tobytes() + samples.y[samples.rows].astype("<i4").tobytes()
-        )
+        shapes = [(x.shape[1:], x.dtype.name) for x in samples.inputs.values()]
+        digest.update(f"{name} {len(samples)} {shapes}".encode() + samples.digests[samples.rows].tobytes())
+        for y in samples.targets.values():
+            for rows in np.array_split(samples.rows, y.nbytes // BLOCK + 1):
+                digest.update(y[rows].astype(y.dtype.newbyteorder("<")).tobytes())
     return digest.hexdigest()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import statistics
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -13,10 +14,15 @@ import numpy as np
 
 from cnnctl.data.arrays import native_of
 from cnnctl.data.preprocessing import Native
-from cnnctl.data.samples import Data
+from cnnctl.data.samples import Data, Samples
 from cnnctl.data.sources import Columns, read_source
+from cnnctl.data.sources.lists import is_an_id
 from cnnctl.data.spec import locate
 from cnnctl.errors import InputError
+from cnnctl.layers import INPUT, OUTPUT
+from cnnctl.spec import unknown
+from cnnctl.tasks import Task
+from cnnctl.tasks.annotations import Masks
 
 SURVEYED = 32  # files that a survey opens
 
@@ -52,15 +58,23 @@ class Audit:
 
 def audit(data: Data) -> Audit:
     """Images are identical if their stored pixels are, whatever their files' names and formats."""
-    counts = {
-        split: dict(zip(data.classes, np.bincount(s.y[s.rows], minlength=len(data.classes)).tolist()))
-        for split, s in data.splits.items()
-    }
+    counts = {split: _counts(data, samples) for split, samples in data.splits.items()}
     unreadable = list(dict.fromkeys(cause for samples in data.splits.values() for cause in samples.skipped))
-    sets = _identical(data)
+    sets = [] if data.preprocessing.is_rows else _identical(data)
     duplicates = [copies for copies in sets if len({copy.split for copy in copies}) > 1]
     conflicts = [copies for copies in sets if len({copy.label for copy in copies}) > 1]
     return Audit(counts, unreadable, duplicates, conflicts)
+
+
+def _counts(data: Data, samples: Samples) -> dict[str, int]:
+    """With several outputs, a class is called OUTPUT: CLASS."""
+    tasks, found = data.signature.outputs, dict[str, int]()
+    for output, task in tasks.items():
+        if (counts := task.counts(samples.targets[output], samples.rows)) is not None:
+            found |= {
+                f"{output}: {n}" if len(tasks) > 1 else n: c for n, c in zip(task.names, counts.tolist())
+            }
+    return found
 
 
 def _identical(data: Data) -> list[list[Copy]]:
@@ -71,29 +85,48 @@ def _identical(data: Data) -> list[list[Copy]]:
     sets = defaultdict(list)
     for split, samples in data.splits.items():
         for row in samples.rows[np.isin(samples.digests[samples.rows], digests[counts > 1])].tolist():
-            sets[samples.digests[row]].append(Copy(split, samples.name(row), data.classes[samples.y[row]]))
+            sets[samples.digests[row]].append(Copy(split, samples.name(row), data.label(samples, row)))
     return list(sets.values())
 
 
 @dataclass(frozen=True)
 class Survey:
-    counts: dict[str, int]  # by class
+    task: Task  # with its names
+    samples: int
+    counts: dict[str, int]  # by class, where a sample has classes
     size: tuple[int, int]  # the median height and width
     channels: int
     from_files: bool
+    features: tuple[str, ...]  # a table's columns, if some look like ids: the others
 
 
-def survey(path: str | Path, label: str | None = None) -> Survey:
-    """A quick look at training data, which opens only a few of its files."""
-    source = read_source(locate(path), Columns(label))
-    images, names = source.images, source.labels.names
+def survey(
+    path: str | Path, label: Sequence[str] = (), features: Sequence[str] = (), task: str | None = None
+) -> Survey:
+    """A quick look at training data, which opens only a few of its images."""
+    if task and not Task.offered(task):
+        raise InputError(unknown("task", task, Task.registry))
+    source = read_source(locate(path), Columns({INPUT: tuple(features)}, {OUTPUT: tuple(label)}))
+    images, annotation = source.images, source.annotations[OUTPUT]
     natives = _some_natives(images) if isinstance(images, list) else [native_of(images)]
     if not natives:
         raise InputError(f"{source.origin}: its files, such as {images[0]}, are not readable images.")
     height, width = map(statistics.median_low, zip(*(native.size or (0, 0) for native in natives)))
-    counts = dict(zip(names, np.bincount(source.labels.y, minlength=len(names)).tolist()))
+    fitted = Task.parse(task or annotation.likely_task()).fitted(annotation)
+    y = fitted.stored(annotation)
+    counts = None if isinstance(y, Masks) else fitted.counts(y, np.arange(len(y), dtype=np.int32))
+    titles = source.features.get(INPUT, ())
+    kept = tuple(
+        title for at, title in enumerate(titles) if not is_an_id(title, np.asarray(images)[:, 0, 0, at])
+    )
     return Survey(
-        counts, (height, width), max(native.channels for native in natives), isinstance(images, list)
+        fitted,
+        len(images),
+        {} if counts is None else dict(zip(fitted.names, counts.tolist())),
+        (height, width),
+        max(native.channels for native in natives),
+        isinstance(images, list),
+        tuple(features) or (kept if kept != titles else ()),
     )
 
 

@@ -9,8 +9,8 @@ from cnnctl.errors import InputError
 MAX_PIXELS = 160_000_000  # in one image file, over all its pages
 MAX_SIDE = 16_384  # of data.size
 MAX_PAGES = 512
-MAX_CLASSES = 100_000
 MAX_LIST_BYTES = 2**30  # of a CSV file
+MAX_INPUTS = 16
 MAX_AUGMENTATIONS = 16
 
 

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 
-from cnnctl.data.conform import Fixed, conform, skipped, training_policy
+from cnnctl.data.conform import conform, fixed_policies, skipped, training_policies
 from cnnctl.data.digests import fingerprint
-from cnnctl.data.preprocessing import Decoding, Expected, Preprocessing
-from cnnctl.data.samples import Array, Data, Downloaded, Progress, Samples
+from cnnctl.data.preprocessing import Expected
+from cnnctl.data.samples import Data, Downloaded, Progress, Samples
+from cnnctl.data.signature import Signature
 from cnnctl.data.sources import Columns, Source, read_source
 from cnnctl.data.sources.known import DOWNLOADS, download_missing
-from cnnctl.data.spec import DataSpec, Normalize, locate
+from cnnctl.data.spec import DataSpec, locate
 from cnnctl.data.split import groups_of, held_out, linked
-from cnnctl.data.statistics import channel_statistics
+from cnnctl.data.statistics import normalised
 from cnnctl.errors import InputError
+from cnnctl.layers import OUTPUT
+from cnnctl.tasks import Task
+
+Wanted = Mapping[str, tuple[Task, tuple[str, ...]]]  # by output: its task, and its columns if they are named
 
 
 def download(spec: DataSpec, progress: Downloaded) -> None:
@@ -27,64 +31,99 @@ def download(spec: DataSpec, progress: Downloaded) -> None:
         download_missing(name, progress)
 
 
-def load_data(spec: DataSpec, expected: Expected | None = None, progress: Progress | None = None) -> Data:
-    """The training data decides the classes and the preprocessing. The other splits conform to it."""
-    expected, sources = expected or Expected(), _sources(spec)
+def load_data(
+    spec: DataSpec,
+    expected: Expected | Signature | None = None,
+    progress: Progress | None = None,
+    outputs: Wanted | None = None,
+) -> Data:
+    """The training data decides the signature, unless a trained model's is `expected`."""
+    outputs, expected = (
+        outputs or {OUTPUT: (Task.parse("classification"), spec.label or ())},
+        expected or Expected(),
+    )
+    known = expected if isinstance(expected, Signature) else None
+    sources = _sources(spec, columns_for(spec, outputs, known))
     first = sources["train"]
-    classes = first.labels.names
-    labels = {name: source.labels.among(classes, source.origin) for name, source in sources.items()}
-    splits, policy = {}, training_policy(spec, expected, first)
+    tasks = (
+        known.outputs if known else {n: task.fitted(first.annotations[n]) for n, (task, _) in outputs.items()}
+    )
+    policies = (
+        fixed_policies(expected.inputs)
+        if isinstance(expected, Signature)
+        else training_policies(spec, expected, first)
+    )
+    splits = {}
     for name, source in sources.items():
-        splits[name], decoding = conform(source, labels[name], policy, progress)
-        policy = Fixed(decoding)
-    notes = [note for source in sources.values() for note in source.notes]
+        splits[name], decodings = conform(source, tasks, policies, progress)
+        policies = fixed_policies(decodings)
+    notes = [
+        note for source in sources.values() for note in source.notes if source is first or not source.features
+    ]
     notes += skipped(list(splits.values()), spec.unreadable)
     if isinstance(spec.val, float):
-        splits["train"], splits["val"] = _split(first, splits["train"], spec, spec.val, notes)
-        notes += _unvalidated(splits["val"], classes)
-    preprocessing = _preprocessing(spec, expected, decoding, splits["train"])
+        splits["train"], splits["val"] = _split(first, splits["train"], spec, spec.val, tasks, notes)
+        notes += _unvalidated(splits["train"], splits["val"], tasks)
+    train = splits["train"]
+    if not isinstance(expected, Signature):
+        expected = Signature(
+            inputs=normalised(spec, expected, decodings, first.features, train),
+            outputs={name: task.calibrated(train.targets[name], train.rows) for name, task in tasks.items()},
+        )
     for augmentation in spec.augment:
-        augmentation.check(preprocessing)
-    train, val, test = splits["train"], splits.get("val"), splits.get("test")
-    return Data(train, val, test, classes, preprocessing, fingerprint(splits, classes), tuple(notes))
+        augmentation.check(expected)
+    return Data(
+        train, splits.get("val"), splits.get("test"), expected, fingerprint(splits, tasks), tuple(notes)
+    )
 
 
 def load_samples(
     path: str | Path,
-    classes: Sequence[str],
-    preprocessing: Preprocessing,
-    *,
-    label: str | None = None,
-    unreadable: Literal["refuse", "skip"] = "refuse",
+    signature: Signature,
+    columns: Columns | None = None,
+    unreadable: str = "refuse",
     progress: Progress | None = None,
 ) -> Samples:
-    """Labelled data as a trained network needs it. A known name stands for its test split."""
-    source = read_source(locate(path), Columns(label), held_out=True)
-    y = source.labels.among(classes, source.origin)
-    decoding = Decoding(**preprocessing.model_dump(exclude={"mean", "std"}))
-    samples, _ = conform(source, y, Fixed(decoding), progress)
+    """Data as a trained network needs it. A known name stands for its test split."""
+    source = read_source(locate(path), columns or Columns(), held_out=True)
+    samples, _ = conform(source, signature.outputs, fixed_policies(signature.inputs), progress)
     skipped([samples], unreadable)
     return samples
 
 
-def _sources(spec: DataSpec) -> dict[str, Source]:
-    columns = Columns(spec.label, spec.group)
+def columns_for(spec: DataSpec, outputs: Wanted, trained: Signature | None = None) -> Columns:
+    """A trained model takes the features that it learnt from, by name."""
+    learnt = {name: rule.columns for name, rule in trained.inputs.items() if rule.columns} if trained else {}
+    return Columns(
+        {**spec.input_columns, **learnt}, {name: own for name, (_, own) in outputs.items()}, spec.group
+    )
+
+
+def _sources(spec: DataSpec, columns: Columns) -> dict[str, Source]:
     sources = {"train": read_source(spec.train, columns)}
+    same_features = replace(columns, inputs={**columns.inputs, **sources["train"].features})
     for name, location in (("val", spec.val), ("test", spec.test)):
         if isinstance(location, str | Path) and location != "none":
-            sources[name] = read_source(location, columns, held_out=True)
-    _refuse_idle_settings(spec, list(sources.values()))
+            sources[name] = read_source(location, same_features, held_out=True)
+    _refuse_idle_settings(spec, columns, list(sources.values()))
     if spec.group:
         _refuse_shared_groups(list(sources.values()), spec.group)
     return sources
 
 
-def _refuse_idle_settings(spec: DataSpec, sources: list[Source]) -> None:
-    has_files = any(isinstance(source.images, list) for source in sources)
+def _refuse_idle_settings(spec: DataSpec, columns: Columns, sources: list[Source]) -> None:
+    inputs = [images for source in sources for images in source.inputs.values()]
+    has_files, named = any(isinstance(each, list) for each in inputs), any(s.has_columns for s in sources)
+    has_images = has_files or any(np.shape(each)[1:3] != (1, 1) for each in inputs)
     for key, idle, use in (
-        ("label", spec.label and not any(source.has_columns for source in sources), "CSV files"),
+        ("label", any(columns.labels.values()) and not named, "CSV files and arrays of that name"),
+        ("features", spec.features and not sources[0].features, "CSV files of numbers"),
+        ("inputs", spec.inputs and not named, "CSV files and arrays of those names"),
         ("pages", spec.pages != "refuse" and not has_files, "image files"),
         ("unreadable", spec.unreadable != "refuse" and not has_files, "image files"),
+        ("size", spec.size not in (None, (1, 1)) and not has_images, "images"),
+        ("resize", spec.resize != "stretch" and not has_images, "images"),
+        ("normalize", spec.percentiles and not has_images, "images, if it is by percentiles"),
         ("group", spec.group and spec.val == "none" and not spec.test, "data with more than one split"),
     ):
         if idle:
@@ -103,10 +142,16 @@ def _refuse_shared_groups(sources: list[Source], group: str) -> None:
 
 
 def _split(
-    source: Source, samples: Samples, spec: DataSpec, fraction: float, notes: list[str]
+    source: Source,
+    samples: Samples,
+    spec: DataSpec,
+    fraction: float,
+    tasks: Mapping[str, Task],
+    notes: list[str],
 ) -> tuple[Samples, Samples]:
     """Copies of one image stay together too, unless there is then too little else to validate on."""
-    rows, y = samples.rows, samples.y[samples.rows]
+    rows = samples.rows
+    y = max((task.strata(samples.targets[name])[rows] for name, task in tasks.items()), key=np.max)
     groups = np.array(groups_of(source, spec.group))[rows] if spec.group else rows
     chosen = held_out(y, linked(groups, samples.digests[rows]), fraction, spec.split_seed)
     if len(np.unique(y[chosen])) < len(np.unique(y)):
@@ -122,26 +167,10 @@ def _split(
     return replace(samples, rows=rows[~chosen]), replace(samples, rows=rows[chosen])
 
 
-def _unvalidated(val: Samples, classes: Sequence[str]) -> list[str]:
-    absent = [classes[label] for label in np.setdiff1d(val.y, val.y[val.rows])]
+def _unvalidated(train: Samples, val: Samples, tasks: Mapping[str, Task]) -> Sequence[str]:
+    absent = []
+    for name, task in tasks.items():
+        if (counts := task.counts(val.targets[name], val.rows)) is not None and not counts.all():
+            trained = np.asarray(task.counts(train.targets[name], train.rows))
+            absent += [task.names[place] for place in np.flatnonzero((counts == 0) & (trained > 0))]
     return [f"{len(absent)} class(es) are too small to validate, such as {absent[0]!r}."] if absent else []
-
-
-def _preprocessing(spec: DataSpec, expected: Expected, decoding: Decoding, train: Samples) -> Preprocessing:
-    mean: Sequence[float] | Array
-    std: Sequence[float] | Array
-    if isinstance(spec.normalize, Normalize):
-        mean, std = spec.normalize.mean, spec.normalize.std
-    elif spec.normalize == "none":
-        mean, std = [0], [1]
-    elif expected.mean and expected.std and len(expected.mean) == decoding.channels:
-        mean, std = expected.mean, expected.std
-    else:
-        mean, std = channel_statistics(train, decoding.scale)
-    if not {len(mean), len(std)} <= {1, decoding.channels}:
-        raise InputError(
-            f"data.normalize has {len(mean)} mean(s) and {len(std)} std(s) for images with "
-            f"{decoding.channels} channel(s). Give one for each channel, or one for all."
-        )
-    mean, std = (np.broadcast_to(values, decoding.channels).tolist() for values in (mean, std))
-    return Preprocessing(**decoding.model_dump(), mean=tuple(mean), std=tuple(std))

@@ -9,10 +9,10 @@ from typing import Literal, NamedTuple, Protocol
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
-Resize = Literal["stretch", "crop", "pad"]
+Resize = Literal["stretch", "crop", "pad", "patch"]
 Interpolation = Literal["bilinear", "bicubic"]
-Depth = Literal["uint8", "uint16", "float32"]
-WHITE: dict[str, int] = {"uint8": 255, "uint16": 65535, "float32": 1}  # from shallow to deep
+Depth = Literal["uint8", "uint16", "float32", "float64"]  # the last is for tables
+WHITE: dict[str, int] = {"uint8": 255, "uint16": 65535, "float32": 1, "float64": 1}  # from shallow to deep
 LUMA = (0.299, 0.587, 0.114)  # grey from red, green and blue, by ITU-R 601
 
 
@@ -47,6 +47,12 @@ class Decoding(BaseModel):
     grey: bool = False  # whether one channel is stored, and repeated over `channels`
     pages: bool = False  # whether the pages of a TIFF are channels
     unit_range: bool = True  # false for floats that go beyond 0..1, which no integer image can match
+    percentiles: tuple[float, float] | None = None  # of each image's channel, which become 0 and 1
+
+    @property
+    def is_rows(self) -> bool:
+        """Whether samples are rows of features, not images."""
+        return self.size == (1, 1)
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -77,6 +83,7 @@ class Preprocessing(Decoding):
 
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    columns: tuple[str, ...] = ()  # the channels' names, if they came from a table
 
 
 @dataclass(frozen=True)

@@ -2,37 +2,50 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from cnnctl.data.preprocessing import Preprocessing
+from cnnctl.data.signature import Signature
+from cnnctl.tasks.annotations import Array, Indices
 
-Array = NDArray[Any]
-Indices = NDArray[np.int32]
+__all__ = ["Array", "Data", "Downloaded", "Indices", "Progress", "Samples", "SplitRow"]
+
 Progress = Callable[[int, int], None]  # told how many images are decoded, and of how many
 Downloaded = Callable[[str, int, int], None]  # told a name, the bytes so far and the bytes in all
 
 
 @dataclass(frozen=True, eq=False)
 class Samples:
-    """Some rows of stored images. Splits of one source share `x`, `y` and `paths`."""
+    """Some rows of stored arrays, which the splits of one source share."""
 
-    x: Array  # (N, *preprocessing.shape) of preprocessing.dtype: finite, read-only, perhaps memory-mapped
-    y: Indices  # (N,) places in the list of classes; zeros where there are no labels
+    inputs: Mapping[str, Array]  # each (N, H, W, C) as its rule says: finite, read-only, perhaps mapped
+    targets: Mapping[str, Array]  # by output, as its task stores them; empty where there are no labels
     rows: Indices  # those that belong here, in order
-    paths: Sequence[str] | None = None  # of all N rows, if they came from files
+    paths: Sequence[str] | None = None  # of all N rows, if they came from files or lines
     skipped: Sequence[str] = ()  # "path: cause" of each unreadable file
     digests: Array = field(default_factory=lambda: np.empty(0, np.uint64))  # of all N rows, if labelled
+    sizes: Indices | None = None  # (N, 2): each image's own height and width, if masks go with them
 
     def __len__(self) -> int:
         return len(self.rows)
 
+    @property
+    def x(self) -> Array:
+        """The first input."""
+        return next(iter(self.inputs.values()))
+
+    @property
+    def y(self) -> Array:
+        """The first output's targets."""
+        return next(iter(self.targets.values()))
+
     def name(self, row: int) -> str:
-        """What a user calls this row of `x`: its file, or its place in the array."""
+        """What a user calls this row: its file or line, or its place in the array."""
         return str(row) if self.paths is None else self.paths[row]
 
 
@@ -49,25 +62,41 @@ class Data:
     train: Samples
     val: Samples | None
     test: Samples | None
-    classes: tuple[str, ...]
-    preprocessing: Preprocessing
-    fingerprint: str  # of pixels, labels and splits, whatever the files' places and dates
+    signature: Signature
+    fingerprint: str  # of inputs, targets and splits, whatever the files' places and dates
     notes: tuple[str, ...]  # for the user
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        return self.signature.preprocessing
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self.signature.task.names
+
+    @cached_property
+    def epoch(self) -> Indices:
+        """The rows that an epoch draws. An image gives as many patches as have its area."""
+        train, (height, width) = self.train, self.preprocessing.size
+        if self.preprocessing.resize != "patch" or train.sizes is None:
+            return train.rows
+        return train.rows.repeat(-(-train.sizes[train.rows].prod(axis=1) // (height * width)))
 
     @property
     def splits(self) -> dict[str, Samples]:
         named = {"train": self.train, "val": self.val, "test": self.test}
         return {name: samples for name, samples in named.items() if samples is not None}
 
+    def label(self, samples: Samples, row: int) -> str:
+        """A sample's targets, for people."""
+        labels = [task.label(samples.targets[name][row]) for name, task in self.signature.outputs.items()]
+        return " | ".join(filter(None, labels))
+
     @property
     def split(self) -> list[SplitRow] | None:
         """The side that each sample fell on, if validation is a fraction of the training data."""
-        if self.val is None or self.val.x is not self.train.x:
+        train = self.train
+        if self.val is None or self.val.inputs is not train.inputs:
             return None
-        sides = dict.fromkeys(self.train.rows.tolist(), "train") | dict.fromkeys(
-            self.val.rows.tolist(), "val"
-        )
-        labels = self.train.y.tolist()
-        return [
-            SplitRow(self.train.name(row), self.classes[labels[row]], sides[row]) for row in sorted(sides)
-        ]
+        sides = dict.fromkeys(train.rows.tolist(), "train") | dict.fromkeys(self.val.rows.tolist(), "val")
+        return [SplitRow(train.name(row), self.label(train, row), sides[row]) for row in sorted(sides)]

@@ -6,12 +6,15 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BeforeValidator, Field, PositiveFloat, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, field_validator, model_validator
 
 from cnnctl.data.augment import Augmentation
-from cnnctl.data.limits import MAX_AUGMENTATIONS, MAX_SIDE
+from cnnctl.data.limits import MAX_AUGMENTATIONS, MAX_INPUTS, MAX_SIDE
 from cnnctl.data.preprocessing import Resize
+from cnnctl.layers import INPUT
+from cnnctl.layers.base import Name
 from cnnctl.spec import Spec, absolute, mistake
+from cnnctl.tasks.base import distinct
 
 KnownName = Literal["mnist", "fashion-mnist", "cifar10", "cifar100"]
 KNOWN_NAMES: tuple[KnownName, ...] = get_args(KnownName)
@@ -42,6 +45,15 @@ def _listed(given: object) -> object:
     return [given] if isinstance(given, int | float) else given
 
 
+Percent = Annotated[float, Field(ge=0, le=100)]
+ColumnNames = Annotated[
+    tuple[str, ...],
+    Field(min_length=1),
+    BeforeValidator(lambda given: [given] if isinstance(given, str | int) else given, str | list[str]),
+    AfterValidator(distinct),
+]
+
+
 class Normalize(Spec):
     """Each pixel becomes (pixel - mean) / std, with one value for every channel or one for all."""
 
@@ -49,11 +61,29 @@ class Normalize(Spec):
     std: Annotated[tuple[PositiveFloat, ...], BeforeValidator(_listed), Field(min_length=1)]
 
 
+class Percentiles(Spec):
+    """Each channel of each image is scaled so that these two percentiles of its values become 0 and 1."""
+
+    percentiles: tuple[Percent, Percent] = (1.0, 99.8)
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.percentiles[0] >= self.percentiles[1]:
+            raise mistake("expected [lower, higher]", "percentiles")
+        return self
+
+
 def _normalization(given: object) -> object:
+    if (
+        given == "percentiles"
+        or isinstance(given, Percentiles)
+        or (isinstance(given, dict) and "percentiles" in given)
+    ):
+        return Percentiles.model_validate({} if given == "percentiles" else given)
     if isinstance(given, dict | Normalize):
         return Normalize.model_validate(given)
     if given not in ("auto", "none", None):
-        raise ValueError("expected auto, none or {mean: [...], std: [...]}")
+        raise ValueError("expected auto, none, percentiles or {mean: [...], std: [...]}")
     return str(given or "none")
 
 
@@ -65,7 +95,7 @@ class DataSpec(Spec):
     """Where the samples are, how they are split, and how they become the network's input."""
 
     train: Location = Field(
-        description="Class folders, a CSV list, an .npz or IDX file, CIFAR batches, or a known data set."
+        description="Class folders; images and masks; a CSV, .npz, IDX or CIFAR file; a known name."
     )
     val: Annotated[Literal["none"] | KnownName | float | Path, BeforeValidator(_held_out)] = Field(
         0.1, description="Validation data, a fraction of train, or none. A known name means its test split."
@@ -76,19 +106,33 @@ class DataSpec(Spec):
         None,
         description="A CSV column, or a regular expression on file names: keeps related samples together.",
     )
-    label: str | None = Field(None, description="The CSV column that holds the class.")
+    label: ColumnNames | None = Field(None, description="The column or columns that hold the target.")
+    features: ColumnNames | None = Field(None, description="A table's input columns. By default all others.")
+    inputs: Annotated[dict[Name, ColumnNames], Field(min_length=1, max_length=MAX_INPUTS)] | None = Field(
+        None, description="For several inputs: each one's array, column of images, or columns of numbers."
+    )
     size: Annotated[tuple[Side, Side], BeforeValidator(_pair)] | None = Field(
         None, description="Height and width. By default the weights' own, or else the images' own."
     )
-    resize: Resize = Field("stretch", description="How an image of another shape is brought to size.")
+    resize: Resize = Field(
+        "stretch", description="How an image is brought to size; patch cuts pieces from it."
+    )
     pages: Literal["refuse", "channels"] = Field("refuse", description="What to do with multi-page TIFFs.")
     unreadable: Literal["refuse", "skip"] = Field("refuse", description="What to do with unreadable files.")
-    normalize: Annotated[Literal["auto", "none"] | Normalize, BeforeValidator(_normalization)] = Field(
-        "auto", description="auto takes the weights' own mean and std, or else the training set's."
-    )
+    normalize: Annotated[
+        Literal["auto", "none"] | Normalize | Percentiles, BeforeValidator(_normalization)
+    ] = Field("auto", description="auto takes the weights' own mean and std, or else the training set's.")
     augment: tuple[Augmentation, ...] = Field(
         (), max_length=MAX_AUGMENTATIONS, description="Random changes to training images, in order."
     )
+
+    @property
+    def input_columns(self) -> dict[str, tuple[str, ...]]:
+        return self.inputs or {INPUT: self.features or ()}
+
+    @property
+    def percentiles(self) -> tuple[float, float] | None:
+        return self.normalize.percentiles if isinstance(self.normalize, Percentiles) else None
 
     @model_validator(mode="before")
     @classmethod
@@ -108,6 +152,10 @@ class DataSpec(Spec):
     def _every_setting_applies(self) -> Self:
         if self.split_seed and not isinstance(self.val, float):
             raise mistake("split_seed applies only when val is a fraction; remove it", "split_seed")
+        if self.features and self.inputs:
+            raise mistake("with `inputs`, list the columns there; remove features", "features")
+        if self.resize == "patch" and (self.size is None or len(self.input_columns) > 1):
+            raise mistake("patch needs a size for the patches, such as [256, 256], and one input", "resize")
         for key, location in (("val", self.val), ("test", self.test)):
             if isinstance(location, Path) and location == self.train:
                 raise mistake(f"{key} is the training data itself; name other data", key)

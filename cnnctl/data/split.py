@@ -19,7 +19,9 @@ def groups_of(source: Source, group: str) -> Sequence[str]:
     if source.groups is not None:
         return source.groups
     if not isinstance(source.images, list):
-        raise InputError(f"{source.origin}: data.group needs file names, or an .npz array named {group!r}.")
+        raise InputError(
+            f"{source.origin}: data.group needs file names, or a column or .npz array named {group!r}."
+        )
     try:
         pattern = re.compile(group)
     except re.error as error:

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, TypeAlias
+from typing import BinaryIO, NamedTuple
 
 import filelock
 import numpy as np
@@ -22,10 +22,9 @@ from cnnctl.data.decoder import Unreadable, read_picture
 from cnnctl.data.digests import row_digests
 from cnnctl.data.preprocessing import Decoding, Native, Policy
 from cnnctl.data.samples import Array, Progress
+from cnnctl.data.sources.base import Images
 from cnnctl.data.workers import decode_all
 from cnnctl.errors import InputError, RunError
-
-Images: TypeAlias = "Array | list[str]"
 
 VERSION = 1  # of the decoder's results
 UNUSED_DAYS = 30  # after which an entry is deleted

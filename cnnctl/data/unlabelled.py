@@ -12,11 +12,13 @@ import numpy as np
 
 from cnnctl.cache import cache_folder
 from cnnctl.data.arrays import as_images
-from cnnctl.data.conform import is_conformed
+from cnnctl.data.conform import as_stored
+from cnnctl.data.masks import canvas, own_sizes
 from cnnctl.data.preprocessing import Decoding
 from cnnctl.data.samples import Array, Progress, Samples
 from cnnctl.data.sources.folders import files_under
 from cnnctl.errors import InputError
+from cnnctl.layers import INPUT
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -24,24 +26,37 @@ if TYPE_CHECKING:
     from cnnctl.data.decoder import Item
 
 Given: TypeAlias = "str | os.PathLike[str] | Image | Array"
+Items: TypeAlias = "Array | list[Item]"
 MOST_IN_MEMORY = 2**28  # bytes; more go to a temporary file
 
 
 def load_images(
-    images: Given | Iterable[Given], preprocessing: Decoding, progress: Progress | None = None
+    images: Given | Iterable[Given], rule: Decoding, progress: Progress | None = None, name: str = INPUT
 ) -> Samples:
     """Files, folders, PIL images and (H,W) or (H,W,C) arrays, alone or in a list, or one array of images."""
+    return samples_of(listed(images, rule), rule, progress, name)
+
+
+def listed(images: Given | Iterable[Given], rule: Decoding) -> Items:
     if isinstance(images, np.ndarray):
-        items: Array | list[Item] = _batch(images, preprocessing)
+        items: Items = _batch(images, rule)
     else:
         several = images if isinstance(images, Iterable) and not isinstance(images, str) else [images]
         items = [item for given in several for item in _items(given)]
     if not len(items):
         raise InputError("found no images. Give image files, or folders that hold some.")
+    return items
+
+
+def samples_of(items: Items, rule: Decoding, progress: Progress | None = None, name: str = INPUT) -> Samples:
+    """As the input of that `name`."""
     names = [item if isinstance(item, str) else str(place) for place, item in enumerate(items)]
-    ready = isinstance(items, np.ndarray) and is_conformed(items, preprocessing, "the array")
-    x = np.asarray(items) if ready else _decoded(items, names, preprocessing, progress)
-    return Samples(x, np.zeros(len(x), np.int32), np.arange(len(x), dtype=np.int32), names)
+    sizes = own_sizes(items) if rule.resize == "patch" else None
+    if sizes is not None:
+        rule = rule.model_copy(update={"size": canvas(sizes, rule.size)})
+    x = as_stored(items, rule, "the array") if isinstance(items, np.ndarray) else None
+    x = _decoded(items, names, rule, progress) if x is None else x
+    return Samples({name: x}, {}, np.arange(len(x), dtype=np.int32), names, sizes=sizes)
 
 
 def _batch(array: Array, decoding: Decoding) -> Array:
@@ -52,7 +67,9 @@ def _batch(array: Array, decoding: Decoding) -> Array:
         alone = array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (1, 2, 3, 4, decoding.channels))
         if not alone and array.ndim == 3 and len(array) == decoding.shape[2] > 1:
             raise InputError(f"the array's shape {array.shape} has its channels first. Put them last.")
-    return as_images(array[None] if alone else array, "the array")
+    batch = array[None] if alone else array
+    checked = as_images(batch, "the array")
+    return batch.astype(np.float64).reshape(checked.shape) if decoding.dtype == "float64" else checked
 
 
 def _items(given: object) -> Iterator[Item]:
@@ -71,9 +88,7 @@ def _items(given: object) -> Iterator[Item]:
             raise InputError(f"{error.filename}: cannot be read: {error.strerror}.") from None
 
 
-def _decoded(
-    items: Array | list[Item], names: list[str], decoding: Decoding, progress: Progress | None
-) -> Array:
+def _decoded(items: Items, names: list[str], decoding: Decoding, progress: Progress | None) -> Array:
     from cnnctl.data.workers import decode_all
 
     x, done, causes = _empty(len(items), decoding), 0, list[str]()

@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from fnmatch import fnmatchcase
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import ByteSize, Field, ValidationInfo, field_validator, model_validator
 
 from cnnctl.data.spec import DataSpec
+from cnnctl.job.outputs import MAX_OUTPUTS, OutputSpec, fitting, with_task_and_loss
 from cnnctl.job.train import TrainSpec
 from cnnctl.job.tune import TuneSpec
 from cnnctl.job.zoo import zoo_entry, zoo_names
-from cnnctl.layers import Layer, Learned, Loss, flatten, resolve
-from cnnctl.layers.activations import Softmax
-from cnnctl.layers.base import Multiplier
-from cnnctl.layers.wiring import transformed
+from cnnctl.layers import OUTPUT, Layer, Learned, Loss, check_wiring, flatten, resolve
+from cnnctl.layers.base import Multiplier, Name
+from cnnctl.layers.wiring import output_layers, transformed
 from cnnctl.optim import Optimizer, Schedule
 from cnnctl.spec import Spec, absolute, mistake, unknown
+from cnnctl.tasks import Scorer, Task
 
 Patterns = Annotated[dict[Annotated[str, Field(max_length=200)], Multiplier], Field(max_length=100)]
 
@@ -130,7 +133,11 @@ class Job(Spec):
     tune: TuneSpec = TuneSpec.model_validate({})
     data: DataSpec
     model: ModelSpec
-    loss: Loss = Loss.parse("cross_entropy")
+    task: Task | None = Field(None, description="What the output means. By default, what the loss is for.")
+    loss: Loss | None = Field(None, description="By default the task's usual one.")
+    outputs: Annotated[dict[Name, OutputSpec], Field(min_length=1, max_length=MAX_OUTPUTS)] | None = Field(
+        None, description="For several outputs: each one's task, loss and targets, by its layer's name."
+    )
     optimizer: Optimizer = Optimizer.parse("adamw")
     schedule: Schedule = Schedule.parse("constant")
     train: TrainSpec = TrainSpec.model_validate({})
@@ -149,16 +156,67 @@ class Job(Spec):
             raise ValueError(unknown("device", name, ["auto", "cpu", "cuda", "cuda:0", "opencl", "opencl:0"]))
         return name
 
-    @field_validator("loss", "optimizer", "schedule", mode="before")
+    @field_validator("optimizer", "schedule", mode="before")
     @classmethod
     def _default_type(cls, given: Any, info: ValidationInfo) -> Any:
         default = cls.model_fields[str(info.field_name)].default
         return {"type": default.type, **given} if isinstance(given, dict) else given
 
+    _fitting = field_validator("loss")(fitting)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _task_and_loss(cls, given: Any) -> Any:
+        return (
+            with_task_and_loss(given) if isinstance(given, dict) and given.get("outputs") is None else given
+        )
+
     @model_validator(mode="after")
-    def _one_softmax(self) -> Self:
-        if self.model.layers and isinstance(self.model.layers[-1], Softmax):
+    def _outputs_fit(self) -> Self:
+        for where, value in (
+            (["task"], self.task),
+            (["loss"], self.loss),
+            (["data", "label"], self.data.label),
+        ):
+            if self.outputs and value:
+                raise mistake(f"with `outputs`, give each output its own {where[-1]} there", *where)
+        for name in (
+            name for name, own in (self.outputs or {}).items() if not own.label and len(self.heads) > 1
+        ):
+            raise mistake("name the column or array of its targets, as in label: species", "outputs", name)
+        per_pixel = [head.task.per_pixel for head in self.heads.values()]
+        if self.data.resize == "patch" and not all(per_pixel):
+            raise mistake("patch applies only to segmentation", "data", "resize")
+        if self.data.resize == "crop" and any(per_pixel):
             raise mistake(
-                f"{self.loss.type} applies softmax itself; remove the last layer", "model", "layers"
+                "crop would leave part of each mask out; use stretch, pad or patch", "data", "resize"
             )
+        if self.train.monitor not in ("auto", *(metrics := self.scorer().metrics)):
+            raise mistake(unknown("metric", self.train.monitor, metrics), "train", "monitor")
         return self
+
+    @cached_property
+    def heads(self) -> dict[str, OutputSpec]:
+        """Each output, however the job wrote it, with the defaults that follow from the model."""
+        alone = {"task": self.task, "loss": self.loss, "label": self.data.label}
+        heads = dict(self.outputs or {OUTPUT: OutputSpec.model_validate(alone)})
+        layers = self.model.resolved_layers
+        check_wiring(layers, [*self.data.input_columns], heads)
+        for name, last in output_layers(layers, heads).items():
+            try:
+                heads[name] = heads[name].model_copy(
+                    update={"task": heads[name].task.settled(heads[name].loss, last)}
+                )
+            except ValueError as problem:
+                raise mistake(str(problem), "model", "layers") from None
+        return heads
+
+    @property
+    def targets(self) -> dict[str, tuple[Task, tuple[str, ...]]]:
+        """What to read for each output, and from which columns."""
+        return {name: (head.task, head.label or ()) for name, head in self.heads.items()}
+
+    def scorer(self, tasks: Mapping[str, Task] | None = None) -> Scorer:
+        """With the tasks as the data has completed them."""
+        tasks = tasks or {name: head.task for name, head in self.heads.items()}
+        return Scorer(tasks, {name: head.weight for name, head in self.heads.items()})

@@ -40,9 +40,7 @@ class TrainSpec(Spec):
         description="Decay per step of the averaged weights that are validated and exported.",
     )
     clip_norm: float | None = Field(None, gt=0, description="Largest Euclidean norm of the whole gradient.")
-    monitor: Literal["auto", "mean_recall", "accuracy", "loss"] = Field(
-        "auto", description="The validation metric that picks the best epoch; auto means mean_recall."
-    )
+    monitor: str = Field("auto", description="The validation metric that picks the best epoch; by task.")
     patience: int | None = Field(None, gt=0, description="Stop after so many epochs without improvement.")
     time_limit: Seconds | None = Field(None, description="Stop after this much training: 90s, 30m, 2h.")
     checkpoint_every: Seconds = Field(300, description="The longest time between two checkpoints.")

@@ -51,8 +51,11 @@ class Builder(Protocol):
 
     graph: Graph
     batch: Batch
-    classes: int
     training: bool
+
+    @property
+    def classes(self) -> int:
+        """What a width of `classes` stands for here."""
 
     def chain(self, layers: Sequence[Layer], x: Tensor) -> Tensor:
         """Build nested layers."""

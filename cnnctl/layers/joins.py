@@ -10,7 +10,7 @@ from typing import ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from cnnctl.graph.expr import Expr
-from cnnctl.graph.maths import clamp, where
+from cnnctl.graph.maths import clamp, sqrt, where
 from cnnctl.graph.tensor import Tensor
 from cnnctl.layers.base import Builder, Layer, Misfit, Name, dimensions
 from cnnctl.layers.resampling import shifted
@@ -69,6 +69,21 @@ class Multiply(Join):
         if any(len(set(sizes) - {1}) > 1 for sizes in zip(*(x.shape for x in inputs))):
             raise Misfit(f"the sizes of {' and '.join(self.sources)} must be equal, or 1, along each axis")
         return net.graph.map(lambda *values: reduce(operator.mul, values), *inputs)
+
+
+class Distance(Join):
+    """The Euclidean length of a - b + eps, over all of a sample's values."""
+
+    type: Literal["distance"] = "distance"
+    eps: float = Field(1e-6, ge=0)
+
+    def build(self, net: Builder, /, *inputs: Tensor) -> Tensor:
+        if len(inputs) != 2 or inputs[0].shape != inputs[1].shape:
+            raise Misfit("it compares two maps of one shape")
+        gap = net.graph.map(lambda a, b: a - b + self.eps, *inputs, dtype=net.graph.precision.real)
+        total = net.graph.sum(lambda d: d * d, gap, to=(gap.shape[0], 1, 1, 1))
+        # The root has no gradient at zero.
+        return net.graph.map(lambda t: sqrt(t + 1e-30), total, dtype=inputs[0].dtype)
 
 
 class Concat(Join):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from cnnctl.graph.batch import Batch
@@ -13,7 +13,7 @@ from cnnctl.graph.tensor import Tensor
 from cnnctl.layers.base import Layer, Learned, Misfit, Role, dimensions
 from cnnctl.layers.initializers import Initializer
 from cnnctl.layers.parameters import Layout, Parameter
-from cnnctl.layers.wiring import INPUT, flatten, refusal, resolve
+from cnnctl.layers.wiring import check_wiring, flatten, output_layers, refusal, resolve
 
 MAX_ELEMENTS = 2**31 - 1  # in all parameters together, and in one sample's feature map
 
@@ -29,28 +29,45 @@ class LayerSummary:
 
 @dataclass(frozen=True)
 class Network:
-    output: Tensor
+    outputs: dict[str, Tensor]
     parameters: list[Parameter]
     statistics: list[Parameter]
     summary: list[LayerSummary]  # in the order that the layers finish
 
 
 def build_network(
-    graph: Graph, batch: Batch, layers: Sequence[Layer], x: Tensor, classes: int, training: bool
+    graph: Graph,
+    batch: Batch,
+    layers: Sequence[Layer],
+    inputs: Mapping[str, Tensor],
+    classes: Mapping[str, int],
+    training: bool,
 ) -> Network:
-    """Record the forward pass on `x`, which is (batch, height, width, channels)."""
+    """Record the forward pass on `inputs`, each (batch, height, width, channels). `classes` is by output."""
     layers = resolve(layers)
+    check_wiring(layers, [*inputs], classes)
     by_name = {str(layer.name): layer for layer in flatten(layers)}
-    net = _Builder(graph, batch, classes, training, by_name, {INPUT: x})
-    output = net.chain(layers, x)
-    return Network(output, [*net.parameters.values()], [*net.statistics.values()], net.summary)
+    ends = {name: str(layer.name) for name, layer in output_layers(layers, classes).items()}
+    widths = _widths([*by_name], {ends[name]: count for name, count in classes.items()})
+    net = _Builder(graph, batch, widths, training, by_name, dict(inputs))
+    net.chain(layers, next(iter(inputs.values())))
+    outputs = {name: net.outputs[layer] for name, layer in ends.items()}
+    return Network(outputs, [*net.parameters.values()], [*net.statistics.values()], net.summary)
+
+
+def _widths(layers: Sequence[str], ends: Mapping[str, int]) -> dict[str, int]:
+    """Each layer has the classes of the first output at or after it."""
+    widths, count = {}, next(ends[name] for name in reversed(layers) if name in ends)
+    for name in reversed(layers):
+        widths[name] = count = ends.get(name, count)
+    return widths
 
 
 @dataclass
 class _Builder:
     graph: Graph
     batch: Batch
-    classes: int
+    widths: dict[str, int]  # what `classes` stands for in each layer
     training: bool
     layers: dict[str, Layer]
     outputs: dict[str, Tensor]
@@ -59,6 +76,10 @@ class _Builder:
     summary: list[LayerSummary] = field(default_factory=list)
     owned: Counter[str] = field(default_factory=Counter)
     total: int = 0
+
+    @property
+    def classes(self) -> int:
+        return self.widths[self.graph.layer]
 
     def chain(self, layers: Sequence[Layer], x: Tensor) -> Tensor:
         for layer in layers:

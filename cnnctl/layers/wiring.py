@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import zip_longest
 
 from pydantic import ValidationError
@@ -12,7 +12,7 @@ from cnnctl.errors import InputError
 from cnnctl.layers.base import Layer, Learned
 from cnnctl.spec import unknown
 
-INPUT = "input"
+INPUT, OUTPUT = "input", "output"  # of a network that has only one, and does not name it
 Layers = tuple[Layer, ...]
 
 
@@ -38,14 +38,33 @@ def transformed(layers: Sequence[Layer], change: Callable[[Layer], Layer]) -> La
 
 
 def resolve(layers: Sequence[Layer]) -> Layers:
-    """The layers, all named and with their defaults settled. Raises InputError for wrong connections."""
-    resolved = _settled(_named(layers))
-    wiring = _Wiring(resolved)
-    wiring.read.add(wiring.follow(resolved, INPUT))
-    for layer in flatten(resolved):
-        if layer.name not in wiring.read:
-            raise refusal(layer, "nothing reads its output; name it in a later `from`, or remove it")
-    return resolved
+    """The layers, all named and with their defaults settled."""
+    return _settled(_named(layers))
+
+
+def output_layers(layers: Layers, outputs: Collection[str]) -> dict[str, Layer]:
+    """An output is the layer of its name. A lone OUTPUT is the last layer."""
+    named = {str(layer.name): layer for layer in flatten(layers)}
+    if [*outputs] == [OUTPUT]:
+        return {OUTPUT: layers[-1]}
+    for name in (name for name in outputs if name not in named):
+        raise InputError(f"outputs: {unknown('layer', name, named)}")
+    return {name: named[name] for name in outputs}
+
+
+def check_wiring(layers: Layers, inputs: Sequence[str], outputs: Collection[str]) -> None:
+    """Raises InputError for wrong connections. The first layer reads the first input."""
+    wiring = _Wiring(layers, inputs)
+    for name in (name for name in inputs if name in wiring.layers):
+        raise refusal(wiring.layers[name], "an input has this name")
+    wiring.follow(layers, inputs[0])
+    wiring.read.update(str(layer.name) for layer in output_layers(layers, outputs).values())
+    for layer in (layer for name, layer in wiring.layers.items() if name not in wiring.read):
+        raise refusal(
+            layer, "nothing reads its output; name it in a later `from` or in `outputs`, or remove it"
+        )
+    for name in (name for name in inputs if name not in wiring.read):
+        raise InputError(f"data.inputs: no layer reads {name!r}; name it in a `from`, or remove it")
 
 
 def _named(layers: Sequence[Layer]) -> Layers:
@@ -89,9 +108,9 @@ def _settled(layers: Sequence[Layer]) -> Layers:
 class _Wiring:
     """Follows the layers in the order that they run."""
 
-    def __init__(self, layers: Layers) -> None:
+    def __init__(self, layers: Layers, inputs: Sequence[str]) -> None:
         self.layers = {str(layer.name): layer for layer in flatten(layers)}
-        self.done = {INPUT}
+        self.inputs, self.done = inputs, set(inputs)
         self.read: set[str] = set()
 
     def follow(self, layers: Layers, previous: str) -> str:
@@ -109,8 +128,8 @@ class _Wiring:
         return previous
 
     def _require(self, layer: Layer, name: str) -> None:
-        if name not in self.layers and name != INPUT:
-            raise refusal(layer, unknown("layer", name, [INPUT, *self.layers]))
+        if name not in self.layers and name not in self.inputs:
+            raise refusal(layer, unknown("layer", name, [*self.inputs, *self.layers]))
         if name not in self.done:
             remedy = "a layer can only use layers that end above it, as anything else could form a cycle"
             raise refusal(layer, f"it uses {name!r}, which has not run yet; {remedy}")

@@ -8,8 +8,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from cnnctl.graph.builder import Graph
 from cnnctl.graph.expr import Expr, Value
 from cnnctl.graph.maths import clamp, maximum, sign, sqrt, tanh, where
+from cnnctl.graph.tensor import Shape
 from cnnctl.spec import Kind, mistake
 
 History = dict[str, Expr]
@@ -43,6 +45,16 @@ class Optimizer(Kind):
     @abstractmethod
     def apply(self, w: Expr, g: Expr, history: History, lr: Expr, t: Expr) -> Update:
         """Update number `t`, from 1."""
+
+
+class MatrixOptimizer(Optimizer):
+    """One that treats each layer's filters as a whole. Other parameters go through `apply`."""
+
+    @abstractmethod
+    def update_matrix(
+        self, graph: Graph, shape: Shape, w: Expr, g: Expr, history: History, lr: Expr, decay_mult: Value
+    ) -> Update:
+        """All are formulas over `shape`, which is (inputs, outputs). It may record ops in `graph`."""
 
 
 class SGD(Optimizer):

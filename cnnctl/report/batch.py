@@ -12,13 +12,14 @@ from numpy.typing import NDArray
 from cnnctl.backends.devices import open_backend
 from cnnctl.compiler.plan import Program, plan
 from cnnctl.compiler.runtime import Runtime
-from cnnctl.data import Data, assemble
+from cnnctl.data import Data, Fields, assemble, for_device
 from cnnctl.graph.builder import Graph, Precision
 from cnnctl.graph.dtypes import DType
 from cnnctl.graph.tensor import Tensor
 from cnnctl.job import Job
-from cnnctl.report.pictures import contact_sheet
-from cnnctl.training.course import epoch_order
+from cnnctl.report.pictures import contact_sheet, overlaid
+from cnnctl.tasks import Classification
+from cnnctl.training.course import epoch_orders
 from cnnctl.training.feed import new_batch
 
 MOST_ROWS, MOST_PIXELS = 24, 2**20
@@ -26,29 +27,39 @@ MOST_ROWS, MOST_PIXELS = 24, 2**20
 
 def batch_picture(job: Job, data: Data) -> bytes:
     """The first samples of the first epoch, augmented, as a PNG file. Only the normalisation is undone."""
-    rule = data.preprocessing
+    signature, rule = data.signature, data.preprocessing
     count = min(MOST_ROWS, max(2, MOST_PIXELS // math.prod(rule.size)))
-    x, targets = _assembled(job, data, epoch_order(data.train.rows, job.seed, 0)[:count])
-    return contact_sheet(x * rule.std + rule.mean, [_caption(target, data.classes) for target in targets])
+    rows = epoch_orders(job, data, 0, 1)[0, :count]
+    given = _assembled(job, data, rows)
+    images = given.inputs[signature.main] * rule.std + rule.mean
+    for masks in (y for y in given.targets.values() if y.ndim == 3):
+        images = np.stack([*map(overlaid, images, masks.astype(np.uint8))])
+    if not isinstance(signature.task, Classification) or len(signature.outputs) > 1:
+        return contact_sheet(images, [data.label(data.train, row) for row in rows])
+    (targets,) = given.targets.values()
+    return contact_sheet(images, [_caption(target, data.classes) for target in targets])
 
 
-def _assembled(job: Job, data: Data, rows: NDArray[np.int32]) -> tuple[NDArray[Any], NDArray[Any]]:
+def _assembled(job: Job, data: Data, rows: NDArray[np.int32]) -> Fields[NDArray[Any]]:
     """In NumPy, which for one batch is quicker than compiling."""
-    graph, batch, rule = Graph(Precision()), new_batch(), data.preprocessing
-    images = Tensor((len(rows), *rule.shape), DType[rule.dtype], "images", persistent=True)
-    labels = Tensor((len(rows),), DType.int32, "labels", persistent=True)
-    stored = (images, labels, lambda row: row)
-    x, target = assemble(graph, batch, *stored, len(rows), rule, job.data.augment, len(data.classes))
-    assert target is not None
+    graph, batch, train = Graph(Precision()), new_batch(), data.train
+    given: dict[Tensor, Any] = {batch.valid: len(rows), batch.seed: np.uint32(job.seed).view(np.int32)}
+
+    def held(values: NDArray[Any]) -> Tensor:
+        given[tensor := Tensor(values.shape, DType[values.dtype.name], persistent=True)] = values
+        return tensor
+
+    chosen = Fields(train.inputs, train.targets).map(lambda array: array[rows])
+    stored = for_device(chosen, data.signature, graph.precision.real).map(held)
+    sizes = held(np.asarray(train.sizes)[rows]) if data.preprocessing.resize == "patch" else None
+    made = assemble(graph, batch, stored, lambda row: row, len(rows), data.signature, job.data.augment, sizes)
     backend = open_backend("reference", 1)
-    planned = plan(Program(graph.ops, outputs=[x, target]), backend)
+    planned = plan(Program(graph.ops, outputs=[*made]), backend)
     runtime = Runtime(backend, [planned])
-    runtime.write(images, data.train.x[rows])
-    runtime.write(labels, data.train.y[rows])
-    runtime.write(batch.valid, len(rows))
-    runtime.write(batch.seed, np.uint32(job.seed).view(np.int32))
+    for tensor, values in given.items():
+        runtime.write(tensor, values)
     runtime.link(planned).run()
-    return runtime.read(x), runtime.read(target)
+    return made.map(runtime.read)
 
 
 def _caption(target: NDArray[Any], classes: Sequence[str]) -> str:

@@ -6,10 +6,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from cnnctl.tasks.scoring import is_share
 from cnnctl.training.watcher import EpochMetrics
 
 MOST_POINTS = 500
-SHARES = ("accuracy", "mean_recall")  # the metrics that read best as percentages
 
 
 @dataclass(frozen=True)
@@ -42,9 +42,11 @@ class Chart:
 def charts_of(history: Sequence[EpochMetrics], best_epoch: int) -> list[Chart]:
     """The losses, the task's own validation metrics, and the learning rate."""
     own = [key for key in (history[0] if history else ()) if key.startswith("val_") and key != "val_loss"]
+    names = {key: key.removeprefix("val_").replace("_", " ") for key in own}
     wanted = {
         "Loss": {"training": "train_loss", "validation": "val_loss"},
-        "Validation scores": {key.removeprefix("val_").replace("_", " "): key for key in own},
+        "Validation scores": {names[key]: key for key in own if is_share(key)},
+        **{f"Validation {names[key]}": {names[key]: key} for key in own if not is_share(key)},
         "Learning rate": {"at each epoch's end": "lr"},
     }
     shown = history[:: -max(1, math.ceil(len(history) / MOST_POINTS))][::-1]
@@ -58,7 +60,7 @@ def _chart(title: str, keys: dict[str, str], history: Sequence[EpochMetrics], be
         return None
     epochs, values = zip(*(point for points in series.values() for point in points))
     x, y = Axis.around(min(*epochs, best), max(epochs), finest=1), Axis.around(min(values), max(values))
-    as_percent = all(key.removeprefix("val_") in SHARES for key in keys.values())
+    as_percent = all(is_share(key) for key in keys.values())
     return Chart(
         title,
         {name: [(x.place(a), 100 - y.place(b)) for a, b in points] for name, points in series.items()},

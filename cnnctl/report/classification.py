@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from cnnctl.data import Samples
+from cnnctl.data.samples import Array
 from cnnctl.report.pictures import thumbnail
-from cnnctl.training.tasks import Classification, ClassScores, Outputs
+from cnnctl.tasks import Scores
+from cnnctl.tasks.classification import ClassScores
 
 # Beyond these, the classes with the most mistakes are the ones shown.
 MATRIX_CLASSES = 25
@@ -35,26 +35,20 @@ class Findings:
     confusion: dict[str, list[int]]  # for each true class, the counts of these same classes as answers
     mistakes: list[Mistake]
     wrong: int
+    classes: int
 
 
-def findings(task: Classification, samples: Samples, outputs: Iterable[Outputs]) -> Findings:
-    best: list[tuple[NDArray[np.intp], NDArray[np.float64]]] = []
-
-    def noted() -> Iterator[Outputs]:
-        for batch in outputs:
-            probabilities = task.probabilities(batch.values)
-            best.append((probabilities.argmax(axis=1), probabilities.max(axis=1)))
-            yield batch
-
-    scores, names = task.score(noted()).per_class, task.classes
-    labels, (answers, certainty) = samples.y[samples.rows], map(np.concatenate, zip(*best))
+def findings(
+    scores: Scores, samples: Samples, x: Array, labels: Array, answers: Array, certainty: Array
+) -> Findings:
+    names = [*scores.per_class]
     wrong = np.flatnonzero(labels != answers)
     worst = wrong[np.argsort(-certainty[wrong], kind="stable")[:MISTAKES]]
     trouble = np.bincount(np.concatenate([labels[wrong], answers[wrong]]), minlength=len(names))
     ranked = np.argsort(-trouble, kind="stable")
     listed, crossed = np.sort(ranked[:TABLE_CLASSES]), np.sort(ranked[:MATRIX_CLASSES])
     return Findings(
-        {names[i]: scores[names[i]] for i in listed},
+        {names[i]: scores.per_class[names[i]] for i in listed},
         {
             names[i]: np.bincount(answers[labels == i], minlength=len(names))[crossed].tolist()
             for i in crossed
@@ -65,9 +59,10 @@ def findings(task: Classification, samples: Samples, outputs: Iterable[Outputs])
                 names[labels[i]],
                 names[answers[i]],
                 certainty[i],
-                thumbnail(samples.x[row]),
+                thumbnail(x[row]),
             )
             for i, row in zip(worst, samples.rows[worst])
         ],
         len(wrong),
+        len(names),
     )

@@ -7,31 +7,33 @@ from collections.abc import Iterable
 from typing import Any
 
 from cnnctl.job import dump_job
-from cnnctl.report import classification
-from cnnctl.report.charts import SHARES, charts_of
+from cnnctl.report.charts import charts_of
+from cnnctl.report.findings import findings_of
+from cnnctl.tasks.scoring import Batch, is_share, shown
 from cnnctl.training.blueprint import Blueprint
 from cnnctl.training.run import Run
-from cnnctl.training.tasks import Outputs, task_for
 
 
-def render(run: Run, blueprint: Blueprint, outputs: Iterable[Outputs]) -> bytes:
-    """`outputs` are the best checkpoint's, on the validation data. `findings` brings its own template."""
+def render(run: Run, blueprint: Blueprint, outputs: Iterable[Batch]) -> bytes:
+    """`outputs` are the best checkpoint's, on the validation data."""
     data = blueprint.data
-    task = task_for(data.classes)
+    scorer = blueprint.job.scorer(data.signature.outputs)
     best = next((line for line in run.history if line["epoch"] == run.best_epoch), {})
-    scores = {name: best.get(f"val_{name}") for name in task.metrics}
+    scores = {name: best.get(f"val_{name}") for name in scorer.metrics}
     page = _template().render(
         run=run,
         name=blueprint.job.name,
         job=dump_job(blueprint.job),
         platform=blueprint.platform,
         data=data,
-        shares=SHARES,
+        is_share=is_share,
+        shown=shown,
+        tested=[name for name in scorer.metrics if run.test and name != "loss"],
         scores={name: score for name, score in scores.items() if score is not None},
         parameters=sum(layer.parameters for layer in blueprint.step.network.summary),
         seconds=sum(line["seconds"] or 0 for line in run.history),
         charts=charts_of(run.history, run.best_epoch),
-        findings=data.val and classification.findings(task, data.val, outputs),
+        outputs=findings_of(data, scorer, outputs),
     )
     return str(page).encode(errors="backslashreplace")  # a file's name need not be Unicode
 

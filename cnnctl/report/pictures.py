@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import colorsys
 import io
 import math
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cnnctl.data.preprocessing import WHITE
+from cnnctl.tasks.mask_values import IGNORED
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -28,6 +30,18 @@ def visible(pixels: NDArray[Any]) -> Image:
     values = values if values.shape[2] == 3 else values.mean(axis=2)
     low, high = min(values.min(), 0), max(values.max(), 1)
     return Image.fromarray(np.rint((values - low) * (255 / (high - low))).astype(np.uint8))
+
+
+def class_colours() -> NDArray[np.uint8]:
+    """A palette: black for class 0, hues far apart for the others, and white for ignored pixels."""
+    hues = (colorsys.hsv_to_rgb(place * 0.618 % 1, 0.85, 255) for place in range(IGNORED - 1))
+    return np.array([(0, 0, 0), *hues, (255, 255, 255)], np.uint8)
+
+
+def overlaid(pixels: NDArray[Any], mask: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """An image, tinted wherever its mask is not class 0."""
+    image = np.asarray(visible(pixels).convert("RGB"))
+    return np.where(mask[..., None] > 0, image // 2 + class_colours()[mask] // 2, image)
 
 
 def thumbnail(pixels: NDArray[Any]) -> str | None:

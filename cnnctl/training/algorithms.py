@@ -61,7 +61,7 @@ def chooser_for(job: Job, backend: Backend, precision: Precision) -> Chooser:
 def problems_of(job: Job, programs: Sequence[Program]) -> list[Problem]:
     """A pass that several programs run is the first one's, so that all use one algorithm for it."""
     convs: dict[Site, Conv] = {}
-    for op in (op for program in programs for op in program.body if isinstance(op, Conv)):
+    for op in (op for program in programs for op in (*program.body, *program.finish) if isinstance(op, Conv)):
         convs.setdefault(site(op), op)
     return problems_in(convs.values(), _pins(job, list(convs)))
 

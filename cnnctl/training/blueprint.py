@@ -17,7 +17,7 @@ from cnnctl.graph.dtypes import DType
 from cnnctl.job import Job, MemorySpec
 from cnnctl.training.algorithms import choices_for, chooser_for, problems_of
 from cnnctl.training.inference import Inference
-from cnnctl.training.step import Step
+from cnnctl.training.step import Step, whole_batch_norm
 
 USABLE = 0.85  # of the free memory, when level 3 must fit into it: checkpoints and other programs need some
 
@@ -34,8 +34,9 @@ class Blueprint:
         self.precision = precision_for(job, backend, data.preprocessing.size)
         self.step = Step(job, data, backend, self.precision)
         self.batching = self.step.feed.batching
-        shapes = (len(data.classes), data.preprocessing, self.batching.rows)
-        self.inference = Inference(job, *shapes, backend, self.precision, self.step.state.weights)
+        self.inference = Inference(
+            job, data.signature, self.batching.rows, backend, self.precision, self.step.state.weights
+        )
         self._programs = [self.step.program, self.inference.program]
         self.chooser = chooser_for(job, backend, self.precision)
         self.problems = problems_of(job, self._programs)
@@ -94,6 +95,8 @@ class Blueprint:
         for level in range(self.level + 1, 4):
             if self.bytes_at(level) <= room:
                 return f"With memory.level={level} it needs {self.bytes_at(level):,}."
+        if norm := whole_batch_norm(self.job):
+            return f"{norm!r} keeps a full batch from being sliced: give train.batch_size a number."
         smaller = self
         while smaller.batching.rows > 1:
             # Memory falls no faster than the rows do, so they must shrink at least in proportion.

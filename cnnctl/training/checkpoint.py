@@ -16,7 +16,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 from pydantic import BaseModel, ValidationError
 
-from cnnctl.data import Expected, Preprocessing
+from cnnctl.data import Expected, Signature
 from cnnctl.errors import InputError
 
 FORMAT = 1
@@ -48,8 +48,7 @@ class Record(BaseModel):
 
     job: dict[str, Any]
     layers: list[Any]  # written out, since the zoo may change
-    classes: list[str]
-    preprocessing: Preprocessing
+    signature: Signature
     data_fingerprint: str
     platform: str  # what the bits depend on, beside the job
     progress: Progress
@@ -58,19 +57,12 @@ class Record(BaseModel):
     parameter_versions: dict[str, int] = {}
 
 
-class Meaning(BaseModel):
-    """What weights take and give, where their file says so."""
-
-    classes: list[str]
-    preprocessing: Preprocessing
-
-
 @dataclass(frozen=True)
 class Weights:
     """By PyTorch's names and in its layouts."""
 
     tensors: Arrays
-    meaning: Meaning | None = None
+    meaning: Signature | None = None  # what they take and give, where their file says so
     expected: Expected | None = None  # their input, where it is known from elsewhere
 
     def encode(self) -> bytes:
@@ -87,7 +79,7 @@ class Checkpoint:
     def weights(self) -> Weights:
         """Those to validate, predict with and export: the averaged ones, where there are any."""
         tensors = {name: array for name, array in self.tensors.items() if not name.startswith(TRAINING)}
-        return Weights(tensors, Meaning(classes=self.record.classes, preprocessing=self.record.preprocessing))
+        return Weights(tensors, self.record.signature)
 
     def encode(self) -> bytes:
         return b"".join(self.pieces())
@@ -121,7 +113,7 @@ def read_weights(path: Path) -> Weights:
     tensors = {name: a.astype("float32") if a.dtype in narrow else a for name, a in tensors.items()}
     try:
         return Weights(
-            tensors, Meaning.model_validate_json(metadata["cnnctl"]) if "cnnctl" in metadata else None
+            tensors, Signature.model_validate_json(metadata["cnnctl"]) if "cnnctl" in metadata else None
         )
     except ValidationError:
         raise Damaged(f"{path} is damaged: its metadata cannot be read. Use another copy.") from None

@@ -12,12 +12,20 @@ from cnnctl.errors import InputError
 from cnnctl.job import Job
 from cnnctl.job.train import TrainSpec
 from cnnctl.training.checkpoint import Progress
-from cnnctl.training.tasks import Scores, Task
 
 
-def epoch_order(rows: NDArray[np.int32], seed: int, epoch: int) -> NDArray[np.int32]:
-    """NumPy promises to keep only this generator's stream, and a run may resume after an upgrade."""
-    return np.random.RandomState([seed, epoch]).permutation(rows)
+def epoch_orders(job: Job, data: Data, first: int, count: int) -> NDArray[np.int32]:
+    """A row for each of `count` epochs. The order within a full batch matters only to augmentation.
+
+    NumPy promises to keep only this generator's stream, and a run may resume after an upgrade.
+    """
+    if job.train.batch_size == "full" and not job.data.augment:
+        return np.broadcast_to(data.epoch, (count, len(data.epoch)))
+    generator, orders = np.random.RandomState(0), np.tile(data.epoch, (count, 1))
+    for epoch, order in enumerate(orders, first):
+        generator.seed([job.seed, epoch])
+        generator.shuffle(order)
+    return orders
 
 
 def learning_rates(job: Job, steps_per_epoch: int, first: int, count: int) -> NDArray[Any]:
@@ -32,10 +40,8 @@ def require_validation(train: TrainSpec, data: Data) -> None:
             raise InputError(f"train.{key} needs validation data, and data.val is none. Drop one of the two.")
 
 
-def after_epoch(progress: Progress, scores: Scores | None, train: TrainSpec, task: Task) -> Progress:
-    """Ties go to the later epoch, so without validation the last epoch is the best."""
-    monitor = task.default_monitor if train.monitor == "auto" else train.monitor
-    score = scores.metrics[monitor] * task.metrics[monitor] if scores else 0.0
+def after_epoch(progress: Progress, score: float) -> Progress:
+    """A higher score is better. Ties go to the later epoch, so without validation the last is the best."""
     best = -np.inf if progress.best_score is None else progress.best_score
     epoch = progress.epoch + 1
     return Progress(

@@ -21,6 +21,8 @@ from cnnctl.job.train import TrainSpec
 # A feed lasts the fastest steps a good part of a second, in half a megabyte at most.
 FEED_STEPS = 1024
 FEED_SAMPLES = 2**17
+# A full batch passes in slices of about so many input values, within these bounds on the rows.
+SLICE_VALUES, SLICE_ROWS = 2**20, (8, 4096)
 
 
 def scalar(name: str, dtype: DType = DType.int32) -> Tensor:
@@ -29,6 +31,11 @@ def scalar(name: str, dtype: DType = DType.int32) -> Tensor:
 
 def new_batch() -> Batch:
     return Batch(scalar("valid"), scalar("first_row"), scalar("seed"), scalar("step"))
+
+
+def per_share(amount: Expr, shares: Expr) -> Expr:
+    """Zero where nothing counts, as in a batch whose pixels are all ignored."""
+    return amount * where(shares > 0, 1 / shares, 0)
 
 
 @dataclass(frozen=True)
@@ -40,9 +47,15 @@ class Batching:
     rows: int
 
     @classmethod
-    def of(cls, train: TrainSpec, samples: int) -> Self:
+    def of(cls, train: TrainSpec, samples: int, sample_values: int | None = None) -> Self:
+        """Given the values in one sample's inputs, a full batch is sliced unasked."""
         size = samples if train.batch_size == "full" else min(train.batch_size, samples)
-        return cls(samples, size, min(train.micro_batch or size, size))
+        rows = train.micro_batch or size
+        if train.batch_size == "full" and sample_values and not train.micro_batch:
+            rows = math.ceil(
+                size / math.ceil(size / int(np.clip(SLICE_VALUES // sample_values, *SLICE_ROWS)))
+            )
+        return cls(samples, size, min(rows, size))
 
     @property
     def slices(self) -> int:
@@ -82,8 +95,8 @@ class Feed:
 
     @property
     def reweighting(self) -> Expr:
-        """From a mean over samples to one over class weights, whose sum only the last slice completes."""
-        return self.count.to(self.batch_shares.dtype) / self.batch_shares.at()
+        """From a mean over samples to one over their shares, whose sum only the last slice completes."""
+        return per_share(self.count.to(self.batch_shares.dtype), self.batch_shares.at())
 
     def sample_of_row(self, row: Expr) -> Expr:
         return self.samples.at(self.line.at(), self.batch.first_row.at() + row)
@@ -119,14 +132,17 @@ class Feed:
         )
 
     def fill(self, write: Callable[[Tensor, Any], None], samples: NDArray[Any], rates: NDArray[Any]) -> None:
-        """One step per rate, taking a batch of `samples` each. Only the last batch may be short."""
-        steps, size, width = len(rates), self.batching.size, self.samples.shape[1]
-        starts = np.arange(steps) * size
-        counts = np.minimum(len(samples) - starts, size)
-        assert 0 < steps <= self.capacity and counts[-1] > 0 and len(samples) <= steps * size
+        """One step per rate, taking a batch of `samples` each. Only the last batch may be short.
+
+        If `samples` has rows, each is an epoch with a last batch of its own.
+        """
+        epochs, size, width = np.atleast_2d(samples), self.batching.size, self.samples.shape[1]
+        steps, starts = len(rates), np.arange(len(rates) // len(epochs)) * size
+        counts = np.minimum(epochs.shape[1] - starts, size)
+        assert 0 < steps <= self.capacity and counts[-1] > 0 and epochs.shape[1] <= len(starts) * size
         # Rows past a batch's end repeat its last sample, so even an empty slice loads a real one.
         places = starts[:, None] + np.minimum(np.arange(width), counts[:, None] - 1)
-        write(self.samples.view((steps, width)), samples[places])
-        write(self.counts.view((steps,)), counts)
+        write(self.samples.view((steps, width)), epochs.take(places, axis=1).reshape(steps, width))
+        write(self.counts.view((steps,)), np.tile(counts, len(epochs)))
         write(self.rates.view((steps,)), rates)
         write(self.line, 0)

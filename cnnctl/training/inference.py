@@ -5,19 +5,25 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from cnnctl.backends.base import Backend
 from cnnctl.compiler.fusion import fuse
 from cnnctl.compiler.plan import Plan, Program
 from cnnctl.compiler.runtime import Runtime
-from cnnctl.data import Preprocessing, Samples, assemble
+from cnnctl.data import Fields, Samples, Signature, assemble, for_device
+from cnnctl.data.pieces import batches
 from cnnctl.graph.builder import Graph, Precision
 from cnnctl.graph.dtypes import DType
 from cnnctl.graph.tensor import Tensor
 from cnnctl.job import Job
 from cnnctl.layers import build_network
+from cnnctl.tasks import Outputs
+from cnnctl.tasks.scoring import Batch
 from cnnctl.training.feed import new_batch
 from cnnctl.training.parameters import all_segments, tensors_by_name
-from cnnctl.training.tasks import Outputs
+
+Results = tuple[Tensor, ...]  # of an output: its values, its losses and, if it has any, their shares
 
 
 class Inference:
@@ -30,27 +36,28 @@ class Inference:
     def __init__(
         self,
         job: Job,
-        classes: int,
-        preprocessing: Preprocessing,
+        signature: Signature,
         rows: int,
         backend: Backend,
         precision: Precision,
         weights: Tensor | None = None,
     ) -> None:
-        self.rows, self.batch = rows, new_batch()
-        self.images = Tensor((rows, *preprocessing.shape), DType[preprocessing.dtype], "images", True)
-        self.labels = Tensor((rows,), DType.int32, "labels", persistent=True)
-
-        graph = Graph(precision)
-        x, target = assemble(
-            graph, self.batch, self.images, self.labels, lambda row: row, rows, preprocessing
+        self.signature, self.rows, self.real, self.batch = signature, rows, precision.real, new_batch()
+        self.stored = for_device(_blank(signature), signature, precision.real).map(
+            lambda one: Tensor((rows, *one.shape), DType[one.dtype.name], "batch", persistent=True)
         )
-        assert target is not None
-        network = build_network(graph, self.batch, job.model.resolved_layers, x, classes, training=False)
+        graph = Graph(precision)
+        given = assemble(graph, self.batch, self.stored, lambda row: row, rows, signature)
+        layers = job.model.resolved_layers
+        network = build_network(graph, self.batch, layers, given.inputs, signature.widths, training=False)
+        self.results: dict[str, Results] = {}
         with graph.within("loss"):
-            self.values = graph.map(lambda value: value, network.output, dtype=precision.real)
-            self.losses = job.loss.per_sample(graph, network.output, target)
-        outputs = [self.values, self.losses]
+            for name, head in job.heads.items():
+                output, target = network.outputs[name], given.targets[name]
+                values = graph.map(lambda value: value, output, dtype=precision.real)
+                found = (values, head.loss.per_sample(graph, output, target), head.loss.shares(graph, target))
+                self.results[name] = tuple(filter(None, found))
+        outputs = [tensor for results in self.results.values() for tensor in results]
         self.program = Program(fuse(graph.ops, outputs, backend.fuses_convolutions), outputs=outputs)
 
         self.unfused, self.layers = graph.ops, network.summary
@@ -59,22 +66,36 @@ class Inference:
         self.segments.move(tensors_by_name(network), self.weights)
 
 
+def _blank(signature: Signature) -> Fields[np.typing.NDArray[np.generic]]:
+    """One sample."""
+    return Fields(
+        {name: np.zeros(rule.shape, rule.dtype) for name, rule in signature.inputs.items()},
+        {name: task.blank(signature.preprocessing.size) for name, task in signature.outputs.items()},
+    )
+
+
 class Predictor:
     """An `Inference` on its device."""
 
     def __init__(self, inference: Inference, plan: Plan, runtime: Runtime) -> None:
         self._inference, self._runtime, self._executable = inference, runtime, runtime.link(plan)
 
-    def outputs(self, samples: Samples) -> Iterator[Outputs]:
-        """Batch by batch, in the samples' order."""
+    def outputs(self, samples: Samples) -> Iterator[Batch]:
+        """Batch by batch, in the samples' order. For patches, a row is a tile."""
         inference, runtime = self._inference, self._runtime
-        for start in range(0, len(samples), inference.rows):
-            rows = samples.rows[start : start + inference.rows]
-            count, targets = len(rows), samples.y[rows]
-            runtime.write(inference.images.view((count, *inference.images.shape[1:])), samples.x[rows])
-            runtime.write(inference.labels.view((count,)), targets)
+        for stored in batches(samples, inference.signature.preprocessing, inference.rows):
+            count = len(next(iter(stored)))
+            for tensor, values in zip(
+                inference.stored, for_device(stored, inference.signature, inference.real)
+            ):
+                runtime.write(tensor.view(values.shape), values)
             runtime.write(inference.batch.valid, count)
             self._executable.run()
-            yield Outputs(
-                runtime.read(inference.values)[:count], targets, runtime.read(inference.losses)[:count]
-            )
+            read = {
+                name: [runtime.read(t)[:count] for t in results]
+                for name, results in inference.results.items()
+            }
+            yield {
+                name: Outputs(values, stored.targets.get(name), *rest)
+                for name, (values, *rest) in read.items()
+            }

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cnnctl.graph.dtypes import DType
-from cnnctl.graph.tensor import Tensor
+from cnnctl.graph.tensor import Shape, Tensor
 from cnnctl.layers import Network, Parameter
 from cnnctl.training.checkpoint import Arrays
 
@@ -66,10 +66,11 @@ class Group:
     lr_mult: float
     decay_mult: float
     start: int
-    size: int
+    shape: Shape
+    matrix: str | None = None  # the parameter's name, if this is one layer's filters as (inputs, outputs)
 
     def of(self, buffer: Tensor) -> Tensor:
-        return buffer.view((self.size,), self.start)
+        return buffer.view(self.shape, self.start)
 
 
 def trained_parameters(network: Network) -> list[Parameter]:
@@ -83,10 +84,17 @@ def all_segments(network: Network) -> Segments:
     return Segments([*trained_parameters(network), *frozen, *network.statistics])
 
 
-def groups(segments: Segments) -> Iterable[Group]:
-    for multipliers, members in itertools.groupby(segments.parameters, _multipliers):
+def groups(segments: Segments, matrices_apart: bool) -> Iterable[Group]:
+    def kind(parameter: Parameter) -> tuple[float, float, str | None]:
+        return *_multipliers(
+            parameter
+        ), parameter.name if matrices_apart and parameter.layout.filters else None
+
+    for (lr_mult, decay_mult, matrix), members in itertools.groupby(segments.parameters, kind):
         run = list(members)
-        yield Group(*multipliers, segments.offsets[run[0].name], sum(map(_padded, run)))
+        outputs = run[0].tensor.shape[-1]
+        shape = (run[0].tensor.size // outputs, outputs) if matrix else (sum(map(_padded, run)),)
+        yield Group(lr_mult, decay_mult, segments.offsets[run[0].name], shape, matrix)
 
 
 def tensors_by_name(network: Network) -> dict[str, Tensor]:

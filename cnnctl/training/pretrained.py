@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from cnnctl.data import Expected
+from cnnctl.data import Expected, Signature
 from cnnctl.errors import InputError
 from cnnctl.job import Job
 from cnnctl.job.zoo import zoo_entry
@@ -71,24 +70,39 @@ def expected_by(weights: Weights | None) -> Expected:
     return Expected(rule.channels, rule.mean, rule.std, rule.size, rule.interpolation)
 
 
-def match(weights: Weights, network: Network, classes: Sequence[str], job: Job) -> Match:
+def match(weights: Weights, network: Network, signature: Signature, job: Job) -> Match:
     """A head for other classes is replaced. Any other mismatch is an error, unless the job allows it."""
     wanted = {p.name: tuple(p.torch_shape) for p in (*network.parameters, *network.statistics)}
     given = {name: a for name, a in weights.tensors.items() if not name.endswith(".num_batches_tracked")}
     unfit = {name: why for name in wanted | given if (why := _mismatch(name, wanted, given))}
-    head = {name for name in wanted | given if _layer(name) == _layer(network.parameters[-1].name)}
+    layers = {output: _head(network, output) for output in signature.outputs}
+    heads = {
+        output: {name for name in wanted | given if _layer(name) == layer} for output, layer in layers.items()
+    }
+    head = set().union(*heads.values())
     outside = [why for name, why in unfit.items() if name not in head]
     if outside and not job.model.partial:
         listed = "; ".join(outside[:5]) + (f"; and {len(outside) - 5} more" if len(outside) > 5 else "")
         remedy = "Use the layers that the weights were made for, or set model.partial: true."
         raise InputError(f"{job.model.weights} does not fit the model: {listed}. {remedy}")
-    other_classes = weights.meaning is not None and weights.meaning.classes != list(classes)
-    new = unfit.keys() | (head if other_classes or not head.isdisjoint(unfit) else set())
+    known = [task.names for task in (weights.meaning or signature).outputs.values()]
+    replaced = (
+        own
+        for output, own in heads.items()
+        if signature.outputs[output].names not in known or own & unfit.keys()
+    )
+    new = set(unfit).union(*replaced)
     loaded = {name: given[name] for name in wanted if name not in new}
     if not loaded:
         raise InputError(f"{job.model.weights}: no tensor fits the model. Check the layers' names and sizes.")
     fresh = ", ".join(name for name in wanted if name in new) or "none"
     return Match(loaded, f"Loaded {len(loaded)} tensors from {job.model.weights}; new: {fresh}.")
+
+
+def _head(network: Network, output: str) -> str:
+    """The last layer with parameters up to this output."""
+    end = max(place for place, layer in enumerate(network.summary) if layer.output is network.outputs[output])
+    return next((layer.name for layer in network.summary[end::-1] if layer.parameters), "")
 
 
 def _mismatch(name: str, wanted: dict[str, tuple[int, ...]], given: Arrays) -> str | None:

@@ -27,8 +27,7 @@ def new_record(blueprint: Blueprint, progress: Progress) -> Record:
     return Record(
         job=_dumped(job),
         layers=[layer.model_dump(mode="json", by_alias=True) for layer in job.model.resolved_layers],
-        classes=list(data.classes),
-        preprocessing=data.preprocessing,
+        signature=data.signature,
         data_fingerprint=data.fingerprint,
         platform=blueprint.platform,
         progress=progress,

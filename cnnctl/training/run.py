@@ -6,9 +6,11 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from cnnctl.data import Samples, SplitRow, download, load_data
 from cnnctl.job import Job, dump_job
+from cnnctl.tasks.scoring import Batch
 from cnnctl.training.algorithms import AlgorithmRecord
 from cnnctl.training.blueprint import Blueprint, backend_for
 from cnnctl.training.checkpoint import Arrays, Checkpoint, Progress, read_checkpoint
@@ -19,7 +21,6 @@ from cnnctl.training.loop import Loop
 from cnnctl.training.pretrained import expected_by, match, read_pretrained
 from cnnctl.training.resuming import new_record, recorded_choices, require_same_run, resumption_notes
 from cnnctl.training.tables import csv_bytes
-from cnnctl.training.tasks import Outputs, task_for
 from cnnctl.training.trainer import Trainer
 from cnnctl.training.tuning import settled
 from cnnctl.training.watcher import EpochMetrics, Watcher
@@ -33,27 +34,27 @@ class Run:
     ending: str  # why it ended
     best_epoch: int
     history: list[EpochMetrics]
-    test: dict[str, float] | None  # the best checkpoint's scores on data.test
+    test: dict[str, Any] | None  # the best checkpoint's scores on data.test
 
     def __fspath__(self) -> str:
         return str(self.folder)
 
 
-Reporter = Callable[[Run, Blueprint, Iterable[Outputs]], bytes]  # given the best outputs on validation data
+Reporter = Callable[[Run, Blueprint, Iterable[Batch]], bytes]  # given the best outputs on validation data
 
 
 def prepare(job: Job, watcher: Watcher) -> tuple[Blueprint, Arrays]:
     """The blueprint and the weights that the job gives. Every mistake in job or data shows here."""
     backend, pretrained = backend_for(job), read_pretrained(job, watcher)
     download(job.data, watcher.downloaded)
-    data = load_data(job.data, expected_by(pretrained), watcher.decoded)
+    data = load_data(job.data, expected_by(pretrained), watcher.decoded, job.targets)
     for note in data.notes:
         watcher.note(note)
     require_validation(job.train, data)
     blueprint = Blueprint(job, data, backend)
     if pretrained is None:
         return blueprint, {}
-    matched = match(pretrained, blueprint.step.network, data.classes, job)
+    matched = match(pretrained, blueprint.step.network, data.signature, job)
     watcher.note(matched.note)
     return blueprint, matched.tensors
 
@@ -122,7 +123,7 @@ def _trainer(
     return trainer
 
 
-def _best_outputs(trainer: Trainer, folder: RunFolder, samples: Samples | None) -> Iterator[Outputs]:
+def _best_outputs(trainer: Trainer, folder: RunFolder, samples: Samples | None) -> Iterator[Batch]:
     if samples:
         trainer.start(read_checkpoint(folder.best).weights.tensors)
         yield from trainer.predictor.outputs(samples)
@@ -130,5 +131,6 @@ def _best_outputs(trainer: Trainer, folder: RunFolder, samples: Samples | None) 
 
 def _score_test(trainer: Trainer, folder: RunFolder) -> None:
     data = trainer.blueprint.data
-    scores = task_for(data.classes).score(_best_outputs(trainer, folder, data.test))
+    scorer = trainer.blueprint.job.scorer(data.signature.outputs)
+    scores = scorer.score(_best_outputs(trainer, folder, data.test), len(data.test or ()))
     write_file(folder.test, (json.dumps(scores.to_json(), indent=2) + "\n").encode())

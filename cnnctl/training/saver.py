@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import threading
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Self
@@ -42,16 +42,14 @@ class Saver:
         self._thread.shutdown()
         self.raise_failure()
 
-    def save(self, checkpoint: Deferred, metrics: Mapping[str, object] | None, best: bool) -> None:
+    def save(self, last: Deferred, metrics: Sequence[Mapping[str, object]], best: Deferred | None) -> None:
+        lines = [json.dumps(line) + "\n" for line in metrics]
         with self._lock:
             if self._unsaved is None:
-                self._unsaved = Unsaved(checkpoint)
+                self._unsaved = Unsaved(last)
                 self._writes.append(self._thread.submit(self._write))
-            self._unsaved.last = checkpoint
-            if best:
-                self._unsaved.best = checkpoint
-            if metrics:
-                self._unsaved.lines.append(json.dumps(metrics) + "\n")
+            self._unsaved.last, self._unsaved.best = last, best or self._unsaved.best
+            self._unsaved.lines += lines
 
     def raise_failure(self) -> None:
         while self._writes and self._writes[0].done():

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,7 @@ from cnnctl.backends.base import Backend
 from cnnctl.compiler.fusion import fuse
 from cnnctl.compiler.gradients import gradients
 from cnnctl.compiler.plan import Program
-from cnnctl.data import Data, assemble
+from cnnctl.data import Data, Fields, assemble, for_device
 from cnnctl.errors import InputError
 from cnnctl.graph.builder import Graph, Precision
 from cnnctl.graph.dtypes import DType
@@ -19,23 +21,46 @@ from cnnctl.graph.maths import where
 from cnnctl.graph.ops import Op
 from cnnctl.graph.tensor import Tensor
 from cnnctl.job import Job
-from cnnctl.layers import build_network
-from cnnctl.training.feed import Batching, Feed
+from cnnctl.layers import Loss, build_network, flatten
+from cnnctl.layers.norms import BatchNorm
+from cnnctl.training.feed import Batching, Feed, per_share
 from cnnctl.training.parameters import tensors_by_name
 from cnnctl.training.update import State, record_update
+
+
+def whole_batch_norm(job: Job) -> str | None:
+    """A layer that keeps a full batch from being sliced, as its statistics would then be the slices'."""
+    norms = (layer for layer in flatten(job.model.resolved_layers) if isinstance(layer, BatchNorm))
+    learning = (
+        norm.name for norm in norms if not norm.share and any(norm.multipliers(r)[0] for r in norm.roles)
+    )
+    return next(learning, None) if job.train.batch_size == "full" else None
+
+
+def _batching(job: Job, data: Data) -> Batching:
+    values = sum(math.prod(rule.shape) for rule in data.signature.inputs.values())
+    norm = whole_batch_norm(job)
+    batching = Batching.of(job.train, len(data.epoch), None if norm else values)
+    if norm and batching.slices > 1:
+        raise InputError(
+            f"batch_size: full cannot be exact in slices, as {norm!r} normalises over the batch. Remove "
+            "train.micro_batch, use group_norm or layer_norm, or give batch_size a number."
+        )
+    return batching
 
 
 class Step:
     """A description only: nothing here is allocated or compiled."""
 
     def __init__(self, job: Job, data: Data, backend: Backend, precision: Precision) -> None:
-        self.feed = Feed(Batching.of(job.train, len(data.train)), precision)
+        self.feed = Feed(_batching(job, data), precision)
         self.constants: dict[Tensor, NDArray[Any]] = {}  # the data set, and what follows from it
         self._precision = precision
 
         graph = Graph(precision)
-        target = self._forward(graph, job, data)
-        loss_sum, shares = self._loss(graph, job, data, target)
+        targets = self._forward(graph, job, data)
+        with graph.within("loss"):
+            loss_sum, shares = self._loss(graph, job, data, targets)
         self.state = State(job, self.network, precision.real)
         found = self._backward(graph, loss_sum)
         keep = [loss_sum, *found.values(), *([shares] if shares else [])]
@@ -46,36 +71,75 @@ class Step:
         self.state.whole.move(tensors_by_name(self.network), self.state.values)
         self.program = self._program(job, passes, loss_sum, shares)
 
-    def _constant(self, name: str, values: NDArray[Any], dtype: DType) -> Tensor:
-        tensor = Tensor(values.shape, dtype, name, persistent=True)
+    def _constant(self, values: NDArray[Any]) -> Tensor:
+        tensor = Tensor(values.shape, DType[values.dtype.name], "data", persistent=True)
         self.constants[tensor] = values
         return tensor
 
-    def _forward(self, graph: Graph, job: Job, data: Data) -> Tensor:
-        """Builds the network, and returns its target."""
-        batch, rows, classes = self.feed.batch, self.feed.batching.rows, len(data.classes)
-        images = self._constant("images", data.train.x, DType[data.preprocessing.dtype])
-        stored = (images, self._constant("labels", data.train.y, DType.int32), self.feed.sample_of_row)
-        x, target = assemble(graph, batch, *stored, rows, data.preprocessing, job.data.augment, classes)
-        self.network = build_network(graph, batch, job.model.resolved_layers, x, classes, training=True)
-        job.loss.check(self.network.output, classes)
-        assert target is not None
-        return target
+    def _forward(self, graph: Graph, job: Job, data: Data) -> Mapping[str, Tensor]:
+        """Builds the network, and returns its targets."""
+        feed, train, signature = self.feed, data.train, data.signature
+        stored = for_device(Fields(train.inputs, train.targets), signature, graph.precision.real).map(
+            self._constant
+        )
+        sizes = self._constant(np.asarray(train.sizes)) if data.preprocessing.resize == "patch" else None
+        given = assemble(
+            graph,
+            feed.batch,
+            stored,
+            feed.sample_of_row,
+            feed.batching.rows,
+            signature,
+            job.data.augment,
+            sizes,
+        )
+        layers = job.model.resolved_layers
+        self.network = build_network(graph, feed.batch, layers, given.inputs, signature.widths, training=True)
+        for name, task in signature.outputs.items():
+            task.check(self.network.outputs[name].shape[1:], data.preprocessing.size, name)
+        return given.targets
 
-    def _loss(self, graph: Graph, job: Job, data: Data, target: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The sum of the valid rows' losses and, if classes have weights, that of their shares."""
-        counts = np.bincount(data.train.y[data.train.rows], minlength=len(data.classes))
-        values = job.loss.class_weights(data.classes, counts)
-        weights = None if values is None else self._constant("class_weights", values, graph.precision.real)
+    def _loss(
+        self, graph: Graph, job: Job, data: Data, targets: Mapping[str, Tensor]
+    ) -> tuple[Tensor, Tensor | None]:
+        """The sum of the valid rows' losses and, unless each row counts for 1, that of their shares."""
+        terms = [
+            (head.weight, *self._term(graph, head.loss, data, name, targets[name]))
+            for name, head in job.heads.items()
+        ]
+        if len(terms) == 1:
+            ((weight, total, shares),) = terms
+            return graph.map(lambda total: total * weight, total), shares
+        if self.feed.batching.slices > 1 and any(shares for *_, shares in terms):
+            raise InputError(
+                "with several outputs, a loss with class weights or masks needs its whole batch at once. "
+                "Remove train.micro_batch, and give train.batch_size a number that fits."
+            )
+        rows = self.feed.batch.valid.at().to(graph.precision.real)
+        first, *rest = (
+            weight * total.at() * (per_share(rows, shares.at()) if shares else 1)
+            for weight, total, shares in terms
+        )
+        return graph.compute((), lambda: sum(rest, first)), None
+
+    def _term(
+        self, graph: Graph, loss: Loss, data: Data, name: str, target: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        task, train = data.signature.outputs[name], data.train
+        values = loss.class_weights(
+            task.names, lambda: task.counts(train.targets[name], train.rows), len(train)
+        )
+        weights = None if values is None else self._constant(np.asarray(values, graph.precision.real.name))
 
         def total(each: Tensor) -> Tensor:
             return graph.reduce(
                 "sum", each.shape, lambda n: where(self.feed.batch.counts(n), each.at(n), 0), ()
             )
 
-        with graph.within("loss"):
-            loss_sum = total(job.loss.per_sample(graph, self.network.output, target, weights))
-            return loss_sum, total(job.loss.shares(graph, target, weights)) if weights else None
+        shares = loss.shares(graph, target, weights)
+        return total(loss.per_sample(graph, self.network.outputs[name], target, weights)), shares and total(
+            shares
+        )
 
     def _backward(self, graph: Graph, loss_sum: Tensor) -> dict[str, Tensor]:
         """Each trained parameter's gradient of the whole batch's mean loss."""
@@ -98,7 +162,7 @@ class Step:
             self.feed.end_slice(
                 body, loss_sum.at(), (shares or self.feed.batch.valid).at().to(loss_sum.dtype)
             )
-            record_update(finish, job, self.feed, self.state, total)
+            record_update(finish, job, self.feed, self.state, total, reweighted=shares is not None)
             self.feed.end_step(finish)
         return Program(body.ops, finish.ops, slices)
 

@@ -7,27 +7,40 @@ from typing import Any
 
 import numpy as np
 
-from cnnctl.data import Data, Preprocessing, Samples
+from cnnctl.data import Data, Preprocessing, Samples, Signature
 from cnnctl.job import parse_job
+from cnnctl.layers import INPUT, OUTPUT
+from cnnctl.tasks import Task
 from cnnctl.training.blueprint import Blueprint, backend_for
 from cnnctl.training.trainer import Trainer
 
 
-def random_data(shape: Sequence[int], classes: int, count: int) -> Data:
-    """Bytes of (height, width, channels), which the network sees as (byte / 255 - 0.5) / 0.25."""
+def random_data(shape: Sequence[int], classes: int, count: int, masks: bool = False) -> Data:
+    """Bytes of (height, width, channels), which the network sees as (byte / 255 - 0.5) / 0.25.
+
+    Each has a class or, with `masks`, a class for each pixel.
+    """
     rng, (height, width, channels) = np.random.default_rng(0), shape
     x = rng.integers(0, 256, (count, *shape), np.uint8)
-    samples = Samples(x, rng.integers(0, classes, count, np.int32), np.arange(count, dtype=np.int32))
+    task = Task.parse({"type": "segmentation" if masks else "classification", "classes": [*range(classes)]})
+    blank = task.blank((height, width))
+    y = rng.integers(0, classes, (count, *blank.shape), blank.dtype)
     rule = Preprocessing(
         size=(height, width), channels=channels, mean=(0.5,) * channels, std=(0.25,) * channels
     )
-    return Data(samples, None, None, tuple(map(str, range(classes))), rule, "random", ())
+    samples = Samples({INPUT: x}, {OUTPUT: y}, np.arange(count, dtype=np.int32))
+    return Data(samples, None, None, Signature(inputs={INPUT: rule}, outputs={OUTPUT: task}), "random", ())
 
 
 def synthetic_trainer(data: Data, **settings: Any) -> Trainer:
     """Started from random weights. `settings` are a job's keys, such as model={"zoo": "resnet18"}."""
     job = parse_job(
-        {"name": "synthetic", **settings, "data": {"train": "unread", **settings.get("data", {})}}
+        {
+            "name": "synthetic",
+            "task": data.signature.task.type,
+            **settings,
+            "data": {"train": "unread", **settings.get("data", {})},
+        }
     )
     trainer = Trainer(Blueprint(job, data, backend_for(job)))
     trainer.start()

@@ -11,13 +11,14 @@ from numpy.typing import NDArray
 from cnnctl.compiler.plan import Program
 from cnnctl.compiler.runtime import Runtime
 from cnnctl.data import Samples
+from cnnctl.data.pieces import count_pieces
 from cnnctl.errors import InputError
 from cnnctl.graph.ops import pruned
 from cnnctl.job import Job
+from cnnctl.tasks.scoring import Batch
 from cnnctl.training.blueprint import Shortage, backend_for, plan_inference, precision_for
 from cnnctl.training.checkpoint import Arrays, Record
 from cnnctl.training.inference import Inference, Predictor
-from cnnctl.training.tasks import Outputs
 
 MAX_ROWS = 64
 
@@ -28,13 +29,14 @@ class Trained:
     def __init__(self, job: Job, record: Record, weights: Arrays) -> None:
         self._job, self._record, self._weights = job, record, weights
         self._backend = backend_for(job)
-        self._precision = precision_for(job, self._backend, record.preprocessing.size)
+        self._precision = precision_for(job, self._backend, record.signature.preprocessing.size)
         self._predictors: dict[int, Predictor] = {}
 
-    def outputs(self, samples: Samples) -> Iterator[Outputs]:
+    def outputs(self, samples: Samples) -> Iterator[Batch]:
         # Samples so large that training took few at a time get no more here.
         limits = (self._job.train.micro_batch, self._job.train.batch_size, MAX_ROWS)
-        rows = min(1 << (len(samples) - 1).bit_length(), *(n for n in limits if isinstance(n, int)))
+        pieces = count_pieces(samples, self._record.signature.preprocessing)
+        rows = min(1 << (pieces - 1).bit_length(), *(n for n in limits if isinstance(n, int)))
         if rows not in self._predictors:
             self._predictors[rows] = self._compile(rows)
         return self._predictors[rows].outputs(samples)
@@ -59,8 +61,7 @@ class Trained:
         return self._compile(rows // 2)
 
     def _inference(self, rows: int) -> Inference:
-        shapes = (len(self._record.classes), self._record.preprocessing, rows)
-        return Inference(self._job, *shapes, self._backend, self._precision)
+        return Inference(self._job, self._record.signature, rows, self._backend, self._precision)
 
     def _linked(self, inference: Inference, program: Program) -> tuple[Predictor, Runtime]:
         plan = plan_inference(program, self._job, self._backend, self._precision)

@@ -9,6 +9,7 @@ from cnnctl.graph.maths import minimum, sqrt
 from cnnctl.graph.tensor import Tensor
 from cnnctl.job import Job
 from cnnctl.layers import Network
+from cnnctl.optim import MatrixOptimizer
 from cnnctl.training.checkpoint import TRAINING
 from cnnctl.training.feed import Feed
 from cnnctl.training.parameters import Group, Segments, all_segments, groups, trained_parameters
@@ -35,9 +36,11 @@ class State:
         return {"": (self.whole, self.weights), **own, **history}
 
 
-def record_update(graph: Graph, job: Job, feed: Feed, state: State, gradients: Tensor) -> None:
+def record_update(
+    graph: Graph, job: Job, feed: Feed, state: State, gradients: Tensor, reweighted: bool
+) -> None:
     step = feed.batch.step.at()
-    scale = _gradient_scale(graph, job, feed, gradients)
+    scale = _gradient_scale(graph, job, feed.reweighting if reweighted else 1, gradients)
 
     def averaged(group: Group, new: Expr) -> dict[Tensor, Expr]:
         if not (state.averages and job.train.ema):
@@ -45,27 +48,29 @@ def record_update(graph: Graph, job: Job, feed: Feed, state: State, gradients: T
         average = group.of(state.averages)
         return {average: _moving_average(_element(average), new, job.train.ema, step)}
 
-    for group in groups(state.trained):
-        values = group.of(state.values)
+    optimizer = job.optimizer
+    for group in groups(state.trained, matrices_apart=isinstance(optimizer, MatrixOptimizer)):
+        values, rate = group.of(state.values), feed.rate * group.lr_mult
         history = {name: group.of(buffer) for name, buffer in state.history.items()}
-        new, remembered = job.optimizer.update(
-            _element(values),
-            _element(group.of(gradients)) * scale,
-            {name: _element(tensor) for name, tensor in history.items()},
-            feed.rate * group.lr_mult,
-            step,
-            group.decay_mult,
-        )
+        old = {name: _element(tensor) for name, tensor in history.items()}
+        w, g = _element(values), _element(group.of(gradients)) * scale
+        if group.matrix and isinstance(optimizer, MatrixOptimizer):
+            with graph.within(group.matrix):
+                new, remembered = optimizer.update_matrix(
+                    graph, group.shape, w, g, old, rate, group.decay_mult
+                )
+        else:
+            new, remembered = optimizer.update(w, g, old, rate, step, group.decay_mult)
         graph.assign({values: new, **{history[n]: h for n, h in remembered.items()}, **averaged(group, new)})
 
-    untrained = Group(0, 0, state.trained.size, state.whole.size - state.trained.size)
-    if state.averages and untrained.size:
+    untrained = Group(0, 0, state.trained.size, (state.whole.size - state.trained.size,))
+    if state.averages and untrained.shape[0]:
         graph.assign(averaged(untrained, _element(untrained.of(state.values))))
 
 
-def _gradient_scale(graph: Graph, job: Job, feed: Feed, gradients: Tensor) -> Value:
+def _gradient_scale(graph: Graph, job: Job, scale: Value, gradients: Tensor) -> Value:
     """Clipping follows PyTorch's clip_grad_norm_."""
-    scale, limit = feed.reweighting if job.loss.weights else 1, job.train.clip_norm
+    limit = job.train.clip_norm
     if limit is None:
         return scale
     squares = graph.sum(lambda g: g * g, gradients)

@@ -7,6 +7,7 @@ from PIL import Image
 import cnnctl
 from cnnctl import InputError
 from cnnctl.api import Evaluation, Threshold
+from cnnctl.tasks import Classification
 from tests.runs import CLASSES, write_data
 
 
@@ -45,7 +46,13 @@ def test_a_split_of_changed_data_is_not_passed_off_as_validation(job):
 def test_a_threshold_is_the_highest_that_reaches_the_recall():
     p = np.array([0.9, 0.8, 0.7, 0.6, 0.4, 0.1])
     labels = np.array([1, 0, 1, 0, 1, 0])
-    evaluation = Evaluation(None, ["no", "yes"], "abcdef", labels, np.stack([1 - p, p], axis=1))
+    evaluation = Evaluation(
+        None,
+        {"y": Classification(classes=["no", "yes"])},
+        "abcdef",
+        {"y": labels},
+        {"y": np.stack([1 - p, p], axis=1)},
+    )
     assert evaluation.threshold("yes", 0.6) == Threshold(0.7, 2 / 3, 1, 3)
     assert evaluation.threshold("yes", 0.99) == Threshold(0.4, 1, 2, 3)
     with pytest.raises(InputError, match="did you mean 'yes'"):

@@ -5,7 +5,7 @@ from cnnctl.backends.devices import open_backend
 from cnnctl.compiler.fusion import fuse
 from cnnctl.compiler.plan import Program, plan
 from cnnctl.compiler.runtime import Runtime
-from cnnctl.data import Augmentation, Preprocessing, assemble
+from cnnctl.data import Augmentation, Fields, Preprocessing, Signature, assemble
 from cnnctl.graph.batch import Batch
 from cnnctl.graph.builder import Graph, Precision
 from cnnctl.graph.dtypes import DType
@@ -22,7 +22,17 @@ PLACES = np.broadcast_to(np.indices((7, 10), np.float32).transpose(1, 2, 0) + 1,
 def run_assembly():
     """Row n takes sample n, whose class is n too. Gives the input and the target."""
 
-    def run(augment, images=IMAGES, valid=None, step=0, first=0, device="reference", mean=None, std=None):
+    def run(
+        augment,
+        images=IMAGES,
+        valid=None,
+        step=0,
+        first=0,
+        device="reference",
+        mean=None,
+        std=None,
+        masks=None,
+    ):
         rows, channels = len(images), len(mean or images[0, 0, 0])
         mean, std = mean or [0] * channels, std or [1] * channels
         rule = Preprocessing(
@@ -31,11 +41,14 @@ def run_assembly():
         graph, backend = Graph(Precision(DType.float64)), open_backend(device, 1)
         scalars = [Tensor((), DType.int32, persistent=True) for _ in range(4)]
         x = Tensor(images.shape, DType[images.dtype.name], persistent=True)
-        y = Tensor((rows,), DType.int32, persistent=True)
+        labels = np.arange(rows, dtype=np.int32) if masks is None else masks
+        y = Tensor(labels.shape, DType[labels.dtype.name], persistent=True)
         chain = [Augmentation.parse(each) for each in augment]
-        outputs = assemble(graph, Batch(*scalars), x, y, lambda row: row, rows, rule, chain, classes=rows)
+        task = {"type": "classification", "classes": [*range(rows)]}
+        signature, stored = Signature(inputs={"x": rule}, outputs={"y": task}), Fields({"x": x}, {"y": y})
+        outputs = [*assemble(graph, Batch(*scalars), stored, lambda row: row, rows, signature, chain)]
         planned = plan(Program(fuse(graph.ops, outputs, True), outputs=outputs), backend)
-        runtime = Runtime(backend, [planned], {x: images, y: np.arange(rows)})
+        runtime = Runtime(backend, [planned], {x: images, y: labels})
         for scalar, value in zip(scalars, (valid or rows, first, 0, step)):
             runtime.write(scalar, value)
         runtime.link(planned).run()
@@ -150,3 +163,13 @@ def test_generated_kernels_agree_with_the_reference(run_assembly, augment):
     results = [run_assembly(augment, IMAGES[:8], valid=5, device=device) for device in ("cpu", "reference")]
     for got, wanted in zip(*results):
         np.testing.assert_allclose(got, wanted, atol=1e-9)
+
+
+@pytest.mark.parametrize("device", ["reference", "cpu"])
+def test_a_mask_moves_with_its_image_and_ignores_what_is_uncovered(run_assembly, device):
+    masks = np.broadcast_to(np.arange(70, dtype=np.uint8).reshape(7, 10), (64, 7, 10))
+    augment = [{"type": "crop", "padding": 2}, "flip", "rotate", "random_resized_crop"]
+    x, target = run_assembly(augment, PLACES, masks=masks, device=device)
+    shown = target >= 0
+    assert np.array_equal(shown, x[..., 0] > 0) and 0.5 < shown.mean() < 0.99
+    assert np.array_equal(target[shown], (np.floor(x - 0.5) @ [10, 1])[shown])

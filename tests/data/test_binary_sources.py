@@ -7,6 +7,7 @@ import io
 import struct
 import tarfile
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -39,8 +40,9 @@ def read(tmp_path):
 
     def read(files):
         for name, content in files.items():
-            (tmp_path / name).write_bytes(content)
-        return read_source(tmp_path / next(iter(files)), Columns())
+            content is None or (tmp_path / name).write_bytes(content)
+        source = read_source(tmp_path / next(iter(files)), Columns())
+        return SimpleNamespace(images=source.images, labels=source.annotations["output"].classes())
 
     return read
 
@@ -85,7 +87,7 @@ def test_labels_keep_their_names(read, arrays, names):
     ],
 )
 def test_cifar_batches_are_read_as_a_file_or_a_folder(read, tmp_path, files):
-    for source in (read(files), read_source(tmp_path, Columns())):
+    for source in (read(files), read({".": None})):
         assert np.array_equal(source.images, COLOUR) and np.array_equal(source.labels.y, Y)
         assert source.labels.names == ("a", "b", "c")
 
@@ -103,7 +105,7 @@ def test_cifar_batches_are_read_as_a_file_or_a_folder(read, tmp_path, files):
         ({"a.pkl": b"\x80\x04"}, "not a kind of data"),
         ({"a.bin": cifar(Y)[:-1]}, "not a CIFAR batch"),
         ({"a.npz": b"text"}, "not an .npz"),
-        ({"a.npz": npz(images=X, y=Y)}, "has .'images', 'y'."),
+        ({"a.npz": npz(images=X, y=Y)}, "but .'images', 'y'."),
         ({"a.npz": npz(x=X, y=Y.astype(object))}, "never loaded"),
         ({"a.npz": npz(x=X[:0], y=Y[:0])}, "expected samples"),
         ({"a.npz": npz(x=COLOUR.transpose(0, 3, 1, 2), y=Y)}, "channels first"),

@@ -8,9 +8,10 @@ from cnnctl.data.sources import Columns, read_source
 from cnnctl.errors import InputError
 
 
-def contents(path, **columns):
-    source = read_source(path, Columns(**columns))
-    return [(Path(file).name, source.labels.names[y]) for file, y in zip(source.images, source.labels.y)]
+def contents(path, label=None):
+    source = read_source(path, Columns(labels={"output": (label,) if label else ()}))
+    labels = source.annotations["output"].classes()
+    return [(Path(file).name, labels.names[y]) for file, y in zip(source.images, labels.y)]
 
 
 def test_odd_names_are_read_and_litter_is_not(save, tmp_path):
@@ -77,7 +78,7 @@ def test_a_list_gives_the_same_however_it_was_saved(listed, text):
 
 def test_the_label_column_can_be_named(listed):
     assert listed("path,label,Colour\nin/a.png,cat,red\n", label="colour") == [("a.png", "red")]
-    with pytest.raises(InputError, match="did you mean 'colour'"):
+    with pytest.raises(InputError, match="did you mean 'Colour'"):
         listed("path,label,Colour\nin/a.png,cat,red\n", label="color")
 
 

@@ -79,7 +79,7 @@ def test_a_class_missing_from_validation_shifts_nothing(photos, save):
     (val / "cat").mkdir()
     data = load_data(DataSpec(train=photos, val=val, test=val))
     assert data.val.y.tolist() == data.test.y.tolist() == [1]
-    assert load_samples(val, data.classes, data.preprocessing).y.tolist() == [1]
+    assert load_samples(val, data.signature).y.tolist() == [1]
     save("val/dogs/a.png")
     with pytest.raises(InputError, match="unknown class 'dogs'"):
         load_data(DataSpec(train=photos, val=val))
@@ -173,7 +173,7 @@ def test_images_of_several_sizes_can_be_surveyed_but_need_a_size(photos, save):
         ((9, 4, 4), {"augment": ["crop"]}, "padding 4"),
         ((9, 4, 4), {"augment": [{"type": "color_jitter", "hue": 0.1}]}, "only in colour"),
         ((9, 4), {"augment": ["flip"]}, "rows of features"),
-        ((9, 4), {"size": 8}, "take no data.size"),
+        ((9, 4), {"size": 8}, "size applies only to images"),
         ((2, 4, 4), {}, "too few samples"),
     ],
 )

@@ -12,7 +12,7 @@ from PIL import Image
 
 import cnnctl
 from cnnctl import InputError, RunError
-from cnnctl.export.onnx import INPUT, model_of, operators, run
+from cnnctl.export.onnx import model_of, operators, run
 from cnnctl.export.onnx.network import translate
 from cnnctl.export.onnx.nodes import Nodes
 from cnnctl.graph import maths
@@ -45,10 +45,11 @@ def assert_exports(layers):
     probe, nodes = Probe(layers, SHAPE, training=False), Nodes()
     held = [*probe.network.parameters, *probe.network.statistics]
     weights = {p.name: p.to_torch(probe.values[p.tensor]) for p in held}
-    y = translate(nodes, parsed(layers), INPUT, SHAPE, CLASSES, weights)
-    model = model_of(nodes, (SHAPE[2], *SHAPE[:2]), y.name, (y.channels, y.height, y.width))
+    given = {"input": operators.Value("x", *SHAPE)}
+    (y,) = translate(nodes, parsed(layers), given, {"output": CLASSES}, weights).values()
+    model = model_of(nodes, {"x": (SHAPE[2], *SHAPE[:2])}, {"y": (y.name, (y.channels, y.height, y.width))})
     probe.run()
-    theirs = run(model.SerializeToString(), probe.values[probe.x]).transpose(0, 2, 3, 1)
+    theirs = run(model.SerializeToString(), probe.values[probe.x])[0].transpose(0, 2, 3, 1)
     np.testing.assert_allclose(theirs, probe.read(probe.y), rtol=1e-4, atol=1e-4)
 
 
@@ -79,7 +80,7 @@ def test_the_file_takes_any_batch_and_names_only_its_classes(job, cli):
     model, x = onnx.load("m.onnx"), np.load("tiny.npz")["x"]
     assert json.loads({entry.key: entry.value for entry in model.metadata_props}["classes"]) == NAMES
     assert {"Conv", "BatchNormalization", "Relu", "Gemm"} <= {node.op_type for node in model.graph.node}
-    logits = run(model.SerializeToString(), x[..., None] / 255)
+    (logits,) = run(model.SerializeToString(), x[..., None] / 255)
     assert logits.shape == (64, 3)
     assert [NAMES[i] for i in logits.argmax(1)] == [p.classes[0] for p in cnnctl.load(folder).predict(x)]
 

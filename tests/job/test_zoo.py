@@ -30,6 +30,6 @@ def test_has_its_known_parameters(name):
     entry = zoo_entry(name)
     network, *_ = built(entry.layers, entry.input, entry.classes, training=False)
     assert sum(p.tensor.size for p in network.parameters) == PARAMETERS[name]
-    assert network.output.shape[3] == entry.classes
+    assert network.outputs["output"].shape[3] == entry.classes
     shapes = {p.name: p.torch_shape for p in [*network.parameters, *network.statistics]}
     assert TIMM.get(name, {}).items() <= shapes.items()

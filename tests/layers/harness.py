@@ -12,7 +12,7 @@ from cnnctl.graph.builder import Graph, Precision
 from cnnctl.graph.dtypes import DType
 from cnnctl.graph.maths import where
 from cnnctl.graph.tensor import Tensor
-from cnnctl.layers import Layer, build_network
+from cnnctl.layers import INPUT, OUTPUT, Layer, build_network
 
 DEVICES = ["reference", "cpu"]  # layers, losses and optimizers are tested on each
 ROWS, CLASSES = 4, 3
@@ -37,7 +37,12 @@ def parsed(layers):
 def built(layers, shape, classes=CLASSES, training=True):
     graph, x = Graph(Precision(DType.float64)), state((ROWS, *shape))
     batch = Batch(*(state((), DType.int32) for _ in range(4)))
-    return build_network(graph, batch, parsed(layers), x, classes, training), graph, batch, x
+    return (
+        build_network(graph, batch, parsed(layers), {INPUT: x}, {OUTPUT: classes}, training),
+        graph,
+        batch,
+        x,
+    )
 
 
 class Probe:
@@ -45,7 +50,8 @@ class Probe:
 
     def __init__(self, layers, shape, device="reference", training=True):
         self.network, graph, self.batch, self.x = built(layers, shape, training=training)
-        self.y, self.direction = self.network.output, state(self.network.output.shape)
+        self.y = self.network.outputs[OUTPUT]
+        self.direction = state(self.y.shape)
 
         def term(*at):
             return where(self.batch.counts(at[0]), self.y.at(*at) * self.direction.at(*at), 0)

@@ -7,11 +7,11 @@ from cnnctl.errors import InputError
 from cnnctl.graph.builder import Graph, Precision
 from cnnctl.graph.dtypes import DType
 from cnnctl.layers import CrossEntropy, Loss
+from cnnctl.tasks import Classification
 from tests.layers.harness import DEVICES, compiled, state
 from tests.peer import peer_loss
 
-SETTINGS = {"cross_entropy": [{}, {"smoothing": 0.2}]}
-CASES = [{"type": name, **keys} for name in Loss.registry for keys in SETTINGS[name]]
+CASES = [{"type": "cross_entropy"}, {"type": "cross_entropy", "smoothing": 0.2}]  # test_registry has them all
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -28,7 +28,12 @@ def test_agrees_with_pytorch_on_huge_logits_and_spare_outputs(case, soft, weight
         weights: rng.uniform(0.5, 3, 4) if weighted else np.ones(4),
     }
     total = graph.sum(lambda v: v, spec.per_sample(graph, x, target, weights if weighted else None))
-    loss = graph.map(lambda a, b: a / b, total, graph.sum(lambda v: v, spec.shares(graph, target, weights)))
+    shares = spec.shares(graph, target, weights)
+    loss = (
+        graph.map(lambda a, b: a / b, total, graph.sum(lambda v: v, shares))
+        if shares
+        else graph.map(lambda a: a / 6, total)
+    )
     gradient = gradients(graph, loss, [x])[x]
     runtime, run = compiled(graph, [loss, gradient], device)
     for tensor, value in values.items():
@@ -53,12 +58,12 @@ def test_agrees_with_pytorch_on_huge_logits_and_spare_outputs(case, soft, weight
 )
 def test_refuses_an_output_that_cannot_score_the_classes(shape, message):
     with pytest.raises(InputError, match=message):
-        CrossEntropy().check(state((8, *shape)), 5)
+        Classification(classes=[*"abcde"]).check(shape, (8, 8))
 
 
 def test_class_weights_by_place_by_name_and_balanced():
     def weights(given):
-        return CrossEntropy(weights=given).class_weights(["cat", "dog"], [30, 10])
+        return CrossEntropy(weights=given).class_weights(["cat", "dog"], lambda: [30, 10], 40)
 
     assert weights(None) is None
     assert list(weights([1, 2])) == list(weights({"dog": 2})) == [1, 2]

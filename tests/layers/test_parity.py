@@ -52,6 +52,7 @@ CASES = {name: [name] for name in [*PLAIN.split(), "max_pool", "avg_pool", "glob
         conv("b", 1, **{"from": "input"}),
         {"type": "concat", "from": ["a", "input", "b"]},
     ],
+    "distance": [conv("a"), {"type": "distance", "from": ["a", "input"]}],
     "shared conv": [conv("a.b"), "tanh", conv(share="a.b", dilation=2)],
     "shared batch_norm": [*one("batch_norm", name="n"), "tanh", *one("batch_norm", share="n")],
     "stop_gradient": one("residual", layers=[conv(), "stop_gradient", conv()]),

@@ -16,6 +16,7 @@ SETTINGS = {
     "adadelta": [{"rho": 0.5, "weight_decay": 0.1}],
     "rmsprop": [{"momentum": 0.9, "centered": True, "weight_decay": 0.1}],
     "rprop": [{"initial_step": 0.1, "max_step": 0.2, "min_step": 0.01}],
+    "muon": [],  # on vectors here, and on matrices in test_muon
     "manhattan": [{"lr": 0.1, "weight_decay": 0.1}],
 }
 OURS = [name for name, kind in Optimizer.registry.items() if kind.__module__.startswith("cnnctl.")]
@@ -43,7 +44,6 @@ def trained(spec, start, gradients, device, dtype=DType.float64):
     return runtime.read(w)
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("case", [{"type": n, **keys} for n in OURS for keys in [{}, *SETTINGS[n]]], ids=str)
 def test_fifty_steps_agree_with_pytorch(case, device):
     spec, rng = Optimizer.parse(case), np.random.default_rng(0)
@@ -59,7 +59,9 @@ def test_fifty_steps_agree_with_pytorch(case, device):
 
 @pytest.mark.parametrize("name", [name for name in OURS if name != "manhattan"])
 def test_defaults_are_pytorchs(name):
-    theirs = (torch.optim.Rprop if name == "rprop" else OPTIMIZERS[name])([torch.zeros(1)]).defaults
+    theirs = {"rprop": torch.optim.Rprop, "muon": torch.optim.Muon}.get(name, OPTIMIZERS[name])(
+        [torch.zeros(1, 1)]
+    ).defaults
     ours = Optimizer.parse(name).model_dump(exclude={"type"})
     if name == "rprop":
         ours["step_sizes"], theirs["weight_decay"] = (ours.pop("min_step"), ours.pop("max_step")), 0

@@ -14,12 +14,13 @@ from tensorboardX.proto.event_pb2 import Event
 
 import cnnctl
 from cnnctl import InputError, Interrupted, Watcher
-from cnnctl.data import Samples
+from cnnctl.data import Data, Preprocessing, Samples, Signature
 from cnnctl.report import classification
 from cnnctl.report.charts import MOST_POINTS, Axis, charts_of
 from cnnctl.report.events import Events
+from cnnctl.report.findings import findings_of
 from cnnctl.report.pictures import CAPTION, GAP, SIDE, thumbnail
-from cnnctl.training.tasks import Outputs, task_for
+from cnnctl.tasks import Classification, Outputs, Scorer
 from tests.runs import CLASSES, STEPS, Stopper
 
 
@@ -62,9 +63,14 @@ def test_findings_keep_the_most_confused_classes_and_the_most_confident_mistakes
     count, rng = 300, np.random.default_rng(0)
     y, values = np.arange(count, dtype=np.int32), 9 * np.eye(count)
     values[7, 290], values[280, 3] = 12, 20
-    samples = Samples(rng.random((count, 2, 2, 1), np.float32), y, y)
-    batches = [Outputs(values[part], y[part], np.zeros(count // 2)) for part in np.split(y, 2)]
-    found = classification.findings(task_for([f"c{i}" for i in y]), samples, batches)
+    samples = Samples({"x": rng.random((count, 2, 2, 1), np.float32)}, {"y": y}, y)
+    tasks, rule = (
+        {"y": Classification(classes=[f"c{i}" for i in y])},
+        Preprocessing(size=(2, 2), channels=1, mean=[0], std=[1]),
+    )
+    data = Data(samples, samples, None, Signature(inputs={"x": rule}, outputs=tasks), "", ())
+    batches = [{"y": Outputs(values[part], y[part], np.zeros(count // 2))} for part in np.split(y, 2)]
+    found = findings_of(data, Scorer(tasks, {"y": 1}), batches)["y"]
     assert [(m.sample, m.label, m.answer) for m in found.mistakes] == [
         ("280", "c280", "c3"),
         ("7", "c7", "c290"),

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from cnnctl.training.course import epoch_order, learning_rates
+from cnnctl.training.course import epoch_orders, learning_rates
 from cnnctl.training.synthetic import random_data, synthetic_trainer
 from tests.peer import Peer, peer_loss, peer_optimizer
 
@@ -54,7 +54,7 @@ def train_both(shape, layers, **settings):
     job = trainer.blueprint.job
     peer, losses = PeerRun(job, data, trainer.weights()), []
     for epoch in range(2):
-        order = epoch_order(data.train.rows, job.seed, epoch)
+        (order,) = epoch_orders(job, data, epoch, 1)
         rates = learning_rates(job, STEPS, epoch * STEPS, STEPS)
         trainer.loss_sum = 0
         trainer.run(order, rates)
@@ -129,8 +129,9 @@ TUNED = [
         # Three slices, the last of them empty in a short batch.
         {"loss": {"smoothing": 0.1, "weights": [1, 3, 0.5]}, "train": {"micro_batch": 2, "clip_norm": 0.1}},
         {"train": {"micro_batch": 4}},
+        {"optimizer": {"type": "muon", "lr": 0.02}},
     ],
-    ids=["adamw_ema", "weighted_clipped_slices", "uneven_slices"],
+    ids=["adamw_ema", "weighted_clipped_slices", "uneven_slices", "muon"],
 )
 def test_recipes_with_frozen_layers(device, settings):
     assert_agree(*train_both((5, 5, 3), TUNED, device=device, precision="float64", **settings), 1e-9)

@@ -17,7 +17,6 @@ from cnnctl.job.train import TrainSpec
 from cnnctl.training.checkpoint import Progress, read_checkpoint
 from cnnctl.training.course import after_epoch, ending
 from cnnctl.training.folder import claim
-from cnnctl.training.tasks import Scores, task_for
 from tests.runs import CLASSES, STEPS, Notes, files, outcome, write_data
 
 
@@ -117,7 +116,7 @@ def test_divergence_names_its_step_and_replaces_no_checkpoint(job, monkeypatch):
 
 
 def test_a_job_too_large_is_refused_with_a_setting_that_fits(job):
-    full = ["train.batch_size=full", "device=reference"]
+    full = ["train.batch_size=500", "device=reference"]
     needed = cnnctl.check(job, full).memory["2"]
     limited = [*full, f"memory.limit={needed * 3 // 4}"]
     with pytest.raises(InputError, match=f"needs {needed:,} bytes .* allows {needed * 3 // 4:,}") as refusal:
@@ -145,8 +144,7 @@ def test_free_memory_bounds_training_but_only_warns_in_check(job, monkeypatch):
 def test_the_best_epoch_and_early_stopping(monitor, values, best, epochs):
     train, progress = TrainSpec(epochs=5, patience=2, monitor=monitor), Progress()
     while not ending(progress, train):
-        scores = Scores(1, {monitor.replace("auto", "mean_recall"): values[progress.epoch]}, {})
-        progress = after_epoch(progress, scores, train, task_for("ab"))
+        progress = after_epoch(progress, values[progress.epoch] * (-1 if monitor == "loss" else 1))
     assert (progress.best_epoch, progress.epoch) == (best, epochs)
 
 

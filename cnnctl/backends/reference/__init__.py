@@ -18,8 +18,7 @@ from cnnctl.graph.tensor import Tensor
 
 @dataclass
 class Interpreter:
-    ops: list[Op]
-    arrays: Arrays
+    calls: list[tuple[Op, Arrays]]
 
     def run(self, count: int = 1) -> None:
         for _ in range(count):
@@ -27,8 +26,8 @@ class Interpreter:
 
     def profile(self) -> list[float]:
         times = [time.perf_counter()]
-        for op in self.ops:
-            run_op(op, self.arrays)
+        for op, arrays in self.calls:
+            run_op(op, arrays)
             times.append(time.perf_counter())
         return [float(seconds) for seconds in np.diff(times)]
 
@@ -48,9 +47,9 @@ class ReferenceBackend(HostBackend):
         return [Launch(op, op.tensors, op.writes, op.layer)]
 
     def link(self, launches: Sequence[Launch], address: Callable[[Tensor], Address]) -> Interpreter:
-        arrays: Arrays = {
-            tensor: np.ndarray(tensor.shape, tensor.dtype.name, *address(tensor))
-            for launch in launches
-            for tensor in launch.tensors
-        }
-        return Interpreter([launch.kernel for launch in launches], arrays)
+        def bound(launch: Launch) -> tuple[Op, Arrays]:
+            arrays = (np.ndarray(t.shape, t.dtype.name, *address(t)) for t in launch.tensors)
+            return launch.kernel, dict(zip(launch.kernel.tensors, arrays))
+
+        calls = {launch: bound(launch) for launch in set(launches)}
+        return Interpreter([calls[launch] for launch in launches])

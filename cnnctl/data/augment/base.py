@@ -5,21 +5,25 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from pydantic import Field
 
 from cnnctl.data.preprocessing import Preprocessing
+from cnnctl.data.signature import Signature
 from cnnctl.errors import InputError
 from cnnctl.graph.batch import Batch
 from cnnctl.graph.builder import Graph
 from cnnctl.graph.dtypes import DType, is_float
-from cnnctl.graph.expr import Expr, Value, const
+from cnnctl.graph.expr import NEVER, Expr, Value, const
 from cnnctl.graph.maths import clamp, cos, exp, log, minimum, sqrt, where
 from cnnctl.graph.tensor import Tensor
 from cnnctl.spec import Kind
 
 Pixel = Callable[[Expr, Expr, Expr, Value], Expr]  # of row, y, x and channel
+PerRow = Callable[[Expr], Expr]
+Move = Callable[[Expr, Expr, Expr], tuple[Expr, Expr]]  # from row, y and x to the y and x to read
+Source = Callable[[Expr, Expr, Expr], tuple[Expr, Expr, Expr]]  # the same, and whether there is anything
 Probability = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -34,8 +38,8 @@ class Images:
     shape: tuple[int, int, int, int]
     pixel: Pixel
     mean: Callable[[Value], Expr]  # of a channel: the value that is normalised to zero
-    target: Tensor | None  # (N,) classes, or (N, classes) shares once samples have been mixed
-    classes: int | None
+    source: Source = lambda n, y, x: (y, x, ~NEVER)  # where masks are read, so that they follow
+    mixes: tuple[tuple[PerRow, PerRow], ...] = ()  # each blend's partner row, and that row's share
 
     @property
     def size(self) -> tuple[int, int]:
@@ -48,10 +52,22 @@ class Images:
         """The same images, computed once, for an augmentation that reads each pixel several times."""
         return self.with_pixel(interpolated(self.graph.compute(self.shape, self.pixel).at, self.size))
 
-    def or_black(self, n: Expr, y: Expr, x: Expr, c: Value) -> Expr:
-        """`pixel`, but black beyond the edge."""
-        height, width = self.size
-        return where(within(y, 0, height) & within(x, 0, width), self.pixel(n, y, x, c), 0.0)
+    def moved(self, move: Move, black: bool = False) -> Images:
+        """Read from other places. With `black`, those beyond the edge are black, and ignored in a mask."""
+
+        def shown(y: Expr, x: Expr) -> Expr:
+            return within(y, 0, self.size[0]) & within(x, 0, self.size[1]) if black else ~NEVER
+
+        def pixel(n: Expr, y: Expr, x: Expr, c: Value) -> Expr:
+            y, x = move(n, y, x)
+            return where(shown(y, x), self.pixel(n, y, x, c), 0.0)
+
+        def source(n: Expr, y: Expr, x: Expr) -> tuple[Expr, Expr, Expr]:
+            y, x = move(n, y, x)
+            first_y, first_x, inside = self.source(n, y, x)
+            return first_y, first_x, inside & shown(y, x)
+
+        return replace(self, pixel=pixel, source=source)
 
 
 def within(at: Expr, start: Value, end: Value) -> Expr:
@@ -95,7 +111,7 @@ class Dice:
             return const(low, self.graph.precision.real)
         return low + self.unit(name, row) * (high - low)
 
-    def below(self, name: str, row: Expr, count: int) -> Expr:
+    def below(self, name: str, row: Expr, count: Value) -> Expr:
         """A whole number from 0 up to `count`."""
         return (self.unit(name, row) * count).to(DType.int32)
 
@@ -112,15 +128,23 @@ class Dice:
 class Augmentation(Kind):
     """A random change, drawn afresh for each sample at each step."""
 
+    on_rows: ClassVar[bool] = False  # whether it applies to rows of features too
+    mixes: ClassVar[bool] = False  # whether it blends samples, and so their targets
+
     def apply(self, images: Images, dice: Dice) -> Images:
         raise NotImplementedError
 
     def objection(self, preprocessing: Preprocessing) -> str | None:
         """Why it cannot apply to such images, if it cannot."""
-        return (
-            "needs images, and these samples are rows of features" if preprocessing.size == (1, 1) else None
-        )
+        return None
 
-    def check(self, preprocessing: Preprocessing) -> None:
-        if objection := self.objection(preprocessing):
+    def check(self, signature: Signature) -> None:
+        rules = [rule for rule in signature.inputs.values() if self.on_rows or not rule.is_rows]
+        objections = [*map(self.objection, rules)] or ["needs images, and these samples are rows of features"]
+        objections += [
+            f"blends targets, which {t.type} cannot"
+            for t in signature.outputs.values()
+            if self.mixes > t.mixes
+        ]
+        for objection in filter(None, objections):
             raise InputError(f"data.augment: {self.type} {objection}. Change or remove it.")

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, Field
 
 from cnnctl.data.augment.base import Augmentation, Dice, Images, Probability
 from cnnctl.data.preprocessing import Preprocessing
-from cnnctl.graph.expr import Expr, Value
+from cnnctl.graph.expr import Expr
 from cnnctl.graph.maths import cos, exp, minimum, sin, sqrt, where
 from cnnctl.graph.tensor import Tensor
 
@@ -41,7 +41,7 @@ class Crop(Augmentation):
             return dice.per_row(lambda n: dice.below(axis, n, 2 * self.padding + 1) - self.padding)
 
         down, right = shift("y"), shift("x")
-        return images.with_pixel(lambda n, y, x, c: images.or_black(n, y + down.at(n), x + right.at(n), c))
+        return images.moved(lambda n, y, x: (y + down.at(n), x + right.at(n)), black=True)
 
 
 class Flip(Augmentation):
@@ -59,8 +59,8 @@ class Flip(Augmentation):
             return where(flips.at(n) > 0, length - 1 - at, at)
 
         if self.direction == "vertical":
-            return images.with_pixel(lambda n, y, x, c: images.pixel(n, mirrored(n, y, height), x, c))
-        return images.with_pixel(lambda n, y, x, c: images.pixel(n, y, mirrored(n, x, width), c))
+            return images.moved(lambda n, y, x: (mirrored(n, y, height), x))
+        return images.moved(lambda n, y, x: (y, mirrored(n, x, width)))
 
 
 class Rotate(Augmentation):
@@ -75,13 +75,13 @@ class Rotate(Augmentation):
         sine = dice.per_row(lambda n: sin(dice.between("angle", n, -most, most)))
         middle_y, middle_x = ((length - 1) / 2 for length in images.size)
 
-        def pixel(n: Expr, y: Expr, x: Expr, c: Value) -> Expr:
+        def turned(n: Expr, y: Expr, x: Expr) -> tuple[Expr, Expr]:
             v, u = y.to(sine.dtype) - middle_y, x.to(sine.dtype) - middle_x
             y = middle_y + v * cosine.at(n) + u * sine.at(n)
             x = middle_x + u * cosine.at(n) - v * sine.at(n)
-            return images.or_black(n, y, x, c)
+            return y, x
 
-        return images.with_pixel(pixel)
+        return images.moved(turned, black=True)
 
 
 class RandomResizedCrop(Augmentation):
@@ -106,4 +106,4 @@ class RandomResizedCrop(Augmentation):
             return lambda n, at: start.at(n) + (at.to(step.dtype) + 0.5) * step.at(n) - 0.5
 
         rows, columns = window("y", images.size[0], -1), window("x", images.size[1], 1)
-        return images.with_pixel(lambda n, y, x, c: images.pixel(n, rows(n, y), columns(n, x), c))
+        return images.moved(lambda n, y, x: (rows(n, y), columns(n, x)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Literal
+from typing import ClassVar, Literal
 
 from pydantic import Field
 
@@ -62,12 +62,11 @@ class Cutout(Augmentation):
 class Mixup(Augmentation):
     """Blends each sample and its label with the next in the batch, by a share from Beta(alpha, alpha)."""
 
+    on_rows: ClassVar[bool] = True
+    mixes: ClassVar[bool] = True
     type: Literal["mixup"] = "mixup"
     alpha: float = Field(0.2, ge=0.01, le=100)
     probability: Probability = 1.0
-
-    def objection(self, preprocessing: Preprocessing) -> None:
-        """Rows of features mix as well as images do."""
 
     def apply(self, images: Images, dice: Dice) -> Images:
         share = dice.per_row(lambda n: where(dice.chance(n, self.probability), dice.beta(n, self.alpha), 0.0))
@@ -86,6 +85,7 @@ class Cutmix(Augmentation):
     Before it is cut off at the edge, the box covers a share of the image drawn from Beta(alpha, alpha).
     """
 
+    mixes: ClassVar[bool] = True
     type: Literal["cutmix"] = "cutmix"
     alpha: float = Field(1.0, ge=0.01, le=100)
     probability: Probability = 1.0
@@ -109,15 +109,4 @@ def _partner(dice: Dice, row: Expr) -> Expr:
 
 
 def _with_mixed_target(images: Images, dice: Dice, partners_share: Callable[[Expr], Expr]) -> Images:
-    target, real = images.target, images.graph.precision.real
-    if target is None:
-        return images
-    assert images.classes is not None, "mixing labels needs the number of classes"
-
-    def held(n: Expr, k: Expr) -> Expr:
-        return target.at(n, k) if len(target.shape) == 2 else where(target.at(n).equals(k), 1.0, 0.0).to(real)
-
-    def mixed(n: Expr, k: Expr) -> Expr:
-        return held(n, k) + (held(_partner(dice, n), k) - held(n, k)) * partners_share(n)
-
-    return replace(images, target=images.graph.compute((images.shape[0], images.classes), mixed))
+    return replace(images, mixes=(*images.mixes, (lambda n: _partner(dice, n), partners_share)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+from dataclasses import replace
 from pathlib import Path
 
 from cnnctl.data.sources.base import Columns, Source
@@ -14,17 +15,33 @@ from cnnctl.data.sources.lists import read_list
 from cnnctl.data.sources.npz import read_npz
 from cnnctl.errors import InputError
 
-__all__ = ["Columns", "Source", "read_source"]
+__all__ = ["TABLE_SUFFIXES", "Columns", "Source", "read_source"]
+
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 
 
 def read_source(location: str | Path, columns: Columns, held_out: bool = False) -> Source:
     """Text is a known name, which stands for its test split where data is `held_out`."""
-    if isinstance(location, str):
-        return read_known(location, held_out)
     try:
-        return _read_folder(location, held_out) if location.is_dir() else _read_file(location, columns)
+        if isinstance(location, str):
+            return _named(read_known(location, held_out), columns)
+        return _named(
+            _read_folder(location, held_out) if location.is_dir() else _read_file(location, columns), columns
+        )
     except OSError as error:
         raise InputError(f"{error.filename or location}: cannot be read: {error.strerror}.") from None
+
+
+def _named(source: Source, columns: Columns) -> Source:
+    """A source that has no names of its own serves one input, and any output."""
+    if source.inputs.keys() == columns.inputs.keys() and source.annotations.keys() == columns.labels.keys():
+        return source
+    if len(columns.inputs) > 1:
+        raise InputError(f"{source.origin}: several inputs need a CSV file or an .npz file that names each.")
+    (name,), (annotation,) = columns.inputs, source.annotations.values()
+    return replace(
+        source, inputs={name: source.images}, annotations=dict.fromkeys(columns.labels, annotation)
+    )
 
 
 def _read_folder(path: Path, held_out: bool) -> Source:
@@ -42,7 +59,7 @@ def _read_file(path: Path, columns: Columns) -> Source:
     suffix = path.suffix.lower()
     if suffix == ".npz":
         return read_npz(path, columns)
-    if suffix in (".csv", ".tsv", ".txt"):
+    if suffix in TABLE_SUFFIXES:
         return read_list(path, columns)
     if suffix == ".bin":
         return read_cifar([path], path)
@@ -50,6 +67,6 @@ def _read_file(path: Path, columns: Columns) -> Source:
         if file.read(2) in (GZIP_MAGIC, b"\0\0"):
             return read_idx(path)
     raise InputError(
-        f"{path}: not a kind of data that cnnctl reads. Give a folder of class folders, a CSV list of "
-        "images, an .npz file, an IDX images file or a CIFAR .bin batch. Unpack an archive first."
+        f"{path}: not a kind of data that cnnctl reads. Give a folder of class folders, a CSV file of "
+        "images or numbers, an .npz file, an IDX images file or a CIFAR .bin batch. Unpack an archive first."
     )

@@ -1,4 +1,4 @@
-"""A folder of class folders."""
+"""A folder of class folders, or of images and masks."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from cnnctl.data.labels import named_labels
-from cnnctl.data.sources.base import Source
+from cnnctl.data.sources.base import Source, plain_source
+from cnnctl.data.sources.mask_files import MASK_FOLDERS, MaskFolder, paired
 from cnnctl.errors import InputError
+from cnnctl.tasks.labels import named_labels
 
 # What systems leave behind, beside names that start with a dot.
 LITTER = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "icon\r"}
@@ -18,6 +19,9 @@ SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testi
 def read_folders(root: Path) -> Source:
     entries = _entries(str(root))
     folders = [entry for entry in entries if entry.is_dir()]
+    by_name = {folder.name.lower(): folder.path for folder in folders}
+    for masks in (name for name in MASK_FOLDERS if name in by_name and "images" in by_name):
+        return _read_pairs(root, by_name["images"], by_name[masks])
     _refuse_splits_as_classes(root, folders)
     files = {folder.name: list(files_under(folder.path)) for folder in folders}
     paths = [path for found in files.values() for path in found]
@@ -27,7 +31,15 @@ def read_folders(root: Path) -> Source:
     if loose := [entry.name for entry in entries if not entry.is_dir()]:
         notes.append(f"{root}: left out {len(loose):,} file(s) in no class folder, such as {loose[0]}.")
     labels = named_labels([name for name, found in files.items() for _ in found], root)
-    return Source(str(root), paths, labels, notes=notes)
+    return plain_source(root, paths, labels, notes)
+
+
+def _read_pairs(root: Path, images: str, masks: str) -> Source:
+    paths = list(files_under(images))
+    partners = paired(paths, list(files_under(masks)), (images, masks))
+    if not paths:
+        raise InputError(f"{images}: found no images.")
+    return plain_source(root, paths, MaskFolder(str(root), partners))
 
 
 def files_under(folder: str) -> Iterator[str]:

@@ -14,11 +14,11 @@ from pathlib import Path
 import numpy as np
 
 from cnnctl.data.arrays import as_images
-from cnnctl.data.labels import array_labels
 from cnnctl.data.limits import require_memory
 from cnnctl.data.samples import Array
-from cnnctl.data.sources.base import Source
+from cnnctl.data.sources.base import Source, plain_source
 from cnnctl.errors import InputError
+from cnnctl.tasks.labels import array_labels
 
 TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 GZIP_MAGIC = b"\x1f\x8b"
@@ -30,7 +30,7 @@ def read_idx(path: Path, names: Sequence[str] | None = None) -> Source:
     if x.ndim == 1:
         raise InputError(f"{path}: this IDX file holds labels. Name the images file beside it.")
     labels = _labels_beside(path)
-    return Source(str(path), as_images(x, path), array_labels(read_array(labels), len(x), labels, names))
+    return plain_source(path, as_images(x, path), array_labels(read_array(labels), len(x), labels, names))
 
 
 def read_array(path: Path) -> Array:

@@ -1,160 +1,167 @@
-"""A CSV list of image files and their classes."""
+"""A CSV file with a row for each sample: paths of images or numbers, and targets."""
 
 from __future__ import annotations
 
 import os
 import re
-import unicodedata
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
-from cnnctl.data.labels import named_labels
-from cnnctl.data.sources.base import Columns, Source
-from cnnctl.data.sources.table import Row, read_rows
+import numpy as np
+
+from cnnctl.data.samples import Array
+from cnnctl.data.sources.base import Columns, Images, Source
+from cnnctl.data.sources.cells import Cells, located, names_an_image
+from cnnctl.data.sources.table import HEAD, Row, Sheet, Table, is_number
 from cnnctl.errors import InputError
-from cnnctl.spec import unknown
 
-SUFFIXES = (
-    ".jpg",
-    ".jpeg",
-    ".png",
-    ".tif",
-    ".tiff",
-    ".webp",
-    ".bmp",
-    ".gif",
-    ".avif",
-    ".ppm",
-    ".pgm",
-    ".jp2",
-)
-LABEL_NAMES = ("label", "class", "category", "target")
-CONTROL = re.compile(r"[\x00-\x1f\x7f]")
-
-
-@dataclass(frozen=True)
-class Listing:
-    path: Path
-    header: list[str]  # in lower case; empty if the file has none
-    rows: list[Row]
-
-    def column(self, name: str | None) -> int | None:
-        wanted = (name or "").strip().casefold()
-        if wanted and self.header.count(wanted) > 1:
-            raise InputError(f"{self.path}: two columns are named {name!r}. Rename one.")
-        return self.header.index(wanted) if wanted and wanted in self.header else None
-
-    def values(self, column: int, what: str) -> list[str]:
-        for row in self.rows:
-            if not row.cell(column):
-                raise self.mistake(row, f"the {what} is missing. Fill it in or remove the row.")
-            if control := CONTROL.search(row.cells[column]):
-                remedy = "Is a quotation mark left open?" if control[0] == "\n" else "Remove it."
-                raise self.mistake(row, f"the {what} holds the control character {control[0]!r}. {remedy}")
-        return [row.cells[column] for row in self.rows]
-
-    def mistake(self, row: Row, message: str) -> InputError:
-        return InputError(f"{self.path}, line {row.line}: {message}")
+LABEL_NAMES = ("label", "class", "category", "target", "labels", "tags", "mask")
+ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|index|idx|row|no)\.?)|.*[a-z]I[dD]")
+FEWEST_FOR_A_COUNTER = 20  # rows
 
 
 def read_list(path: Path, columns: Columns) -> Source:
-    rows = read_rows(path)
-    files = _file_column(path, rows)
-    listing = _listing(path, rows, files, [columns.label] if columns.label else LABEL_NAMES)
-    group = listing.column(columns.group)
-    names = listing.values(_label_column(listing, columns.label, taken={files, group}), "class")
-    paths = [_located(path, cell) for cell in listing.values(files, "image's path")]
-    _refuse_two_spellings(listing, names)
-    _refuse_two_classes(listing, paths, names)
-    groups = None if group is None else listing.values(group, "group")
-    return Source(str(path), paths, named_labels(names, path), groups, has_columns=True)
+    sheet, named = (
+        Sheet(path),
+        [name for names in (*columns.labels.values(), *columns.inputs.values()) for name in names],
+    )
+    files = _file_columns(sheet, required=not any(columns.inputs.values()))
+    table = _table(sheet, files, [name for name in named if not is_number(name)] or LABEL_NAMES)
+    group = table.find(columns.group)
+    inputs = {name: table.columns(names) for name, names in columns.inputs.items()}
+    labels = {name: table.columns(names) for name, names in columns.labels.items()}
+    _complete(table, inputs, labels, files, {group})
+
+    listed = {name: own[0] for name, own in inputs.items() if len(own) == 1 and own[0] in files}
+    values: dict[str, Images] = {
+        name: [located(path.parent, cell) for cell in table.texts(own[0], "image's path")]
+        if name in listed
+        else table.numbers(own, ", or leave the column out with data.features")[:, None, None]
+        for name, own in inputs.items()
+    }
+    first = next(iter(values.values()))
+    images = first if isinstance(first, list) and len(values) == 1 else None
+    features = {
+        name: tuple(table.header[at] for at in own) for name, own in inputs.items() if name not in listed
+    }
+    return Source(
+        str(path),
+        values,
+        {name: Cells(str(path), table, own, images) for name, own in labels.items()},
+        None if group is None else table.texts(group, "group"),
+        has_columns=True,
+        notes=[note for name, titles in features.items() for note in _suspects(path, titles, values[name])],
+        features=features,
+        lines=None if images else [f"{path.name}:{line}" for line in table.lines.tolist()],
+    )
 
 
-def _located(path: Path, cell: str) -> str:
-    return os.path.normpath(path.parent / cell.replace("\\", "/"))
-
-
-def _names_an_image(cell: str) -> bool:
-    return cell.lower().endswith(SUFFIXES)
-
-
-def _file_column(path: Path, rows: list[Row]) -> int:
-    """The column that names images or, if several do, the one whose files exist."""
-    cells = [(at, cell) for row in rows[:200] for at, cell in enumerate(row.cells) if _names_an_image(cell)]
-    if not cells:
+def _file_columns(sheet: Sheet, required: bool) -> Counter[int]:
+    """How many existing image files each column names in the first rows."""
+    folder = sheet.path.parent
+    cells = [(at, cell) for row in sheet.head for at, cell in enumerate(row.cells) if names_an_image(cell)]
+    found = Counter(at for at, cell in cells if os.path.isfile(located(folder, cell)))  # noqa: PTH113
+    if cells and required and not found:
         raise InputError(
-            f"{path}: no column lists image files. Expected a header such as path,label "
-            "and rows such as photos/1.jpg,cat."
-        )
-    found = Counter(at for at, cell in cells if os.path.isfile(_located(path, cell))).most_common(2)  # noqa: PTH113
-    if not found:
-        raise InputError(
-            f"{path}: cannot find the listed images, such as {_located(path, cells[0][1])}. "
+            f"{sheet.path}: cannot find the listed images, such as {located(folder, cells[0][1])}. "
             "Give paths that are absolute, or relative to the list's folder."
         )
-    if len(found) == 2 and found[0][1] == found[1][1]:
+    return found
+
+
+def _table(sheet: Sheet, files: Collection[int], known: Sequence[str]) -> Table:
+    """Above the first sample there may be titles, and a header, which is told by the names that it has."""
+    rows, wanted = sheet.head, {name.casefold() for name in known}
+    titled = [place for place, row in enumerate(rows) if wanted & {cell.casefold() for cell in row.cells}]
+    widest = max((len(row.cells) for row in rows), default=0)
+    samples = [place for place, row in enumerate(rows) if _is_sample(row, files, widest)]
+    if titled and not files:
+        samples = [place for place in samples if place > titled[0]] or samples  # titles may be numbers too
+    if not samples:
         raise InputError(
-            f"{path}: columns {found[0][0] + 1} and {found[1][0] + 1} both list images. Keep one."
+            f"{sheet.path}: no column lists image files or numbers. Expected a header such as path,label "
+            "and rows such as photos/1.jpg,cat."
+        )
+    wide = [place for place in range(samples[0]) if len(rows[place].cells) >= min(widest, 2)]
+    full = [place for place in wide if len(rows[place].cells) == widest]
+    headers = [place for place in wide if place in titled] or full or wide
+    if len(headers) > 1:
+        lines = " or ".join(str(rows[place].line) for place in headers[:2])
+        raise InputError(
+            f"{sheet.path}: is the header on line {lines}? Remove the rows above it, or set data.label."
+        )
+    return sheet.table(rows[headers[0]], headers[0] + 1) if headers else sheet.table(None, samples[0])
+
+
+def _is_sample(row: Row, files: Collection[int], widest: int) -> bool:
+    if files:
+        return any(names_an_image(row.cell(column)) for column in files)
+    return 2 * len(row.cells) > widest and any(map(is_number, row.cells))
+
+
+def _complete(
+    table: Table,
+    inputs: dict[str, list[int]],
+    labels: dict[str, list[int]],
+    files: Counter[int],
+    taken: set[int | None],
+) -> None:
+    """Choose the columns that the job has left open."""
+    targets = {at for own in labels.values() for at in own}
+    for at in targets & {at for own in inputs.values() for at in own}:
+        raise InputError(f"{table.path}: {table.header[at]!r} is both an input and a target. Keep it as one.")
+    for own in (own for own in inputs.values() if not own and files.keys() - targets):
+        own.append(_image_column(table, files, targets | {*map(table.find, LABEL_NAMES)}))
+    taken |= targets | {at for own in inputs.values() for at in own}
+    for own in (own for own in labels.values() if not own):
+        own.append(_label_column(table, _free(table, taken), among_images=bool(files)))
+        taken.add(own[0])
+    for own in (own for own in inputs.values() if not own):
+        own += table.columns([table.header[at] for at in _free(table, taken)])
+        if not own:
+            raise InputError(f"{table.path}: has no column to learn from, beside its targets.")
+
+
+def _free(table: Table, taken: set[int | None]) -> list[int]:
+    """A column with no title is the row number that pandas and R write."""
+    return [at for at, title in enumerate(table.header) if title and at not in taken]
+
+
+def _image_column(table: Table, files: Counter[int], targets: set[int | None]) -> int:
+    found = [pair for pair in files.most_common() if pair[0] not in targets] or files.most_common()
+    if len(found) > 1 and found[0][1] == found[1][1]:
+        raise InputError(
+            f"{table.path}: columns {found[0][0] + 1} and {found[1][0] + 1} both list images. Keep one, "
+            "name the masks' column in data.label, or name both in data.inputs."
         )
     return found[0][0]
 
 
-def _listing(path: Path, rows: list[Row], files: int, label_names: Sequence[str]) -> Listing:
-    """Above the first image there may be titles, and a header, which is known by its label column."""
-    first = next(place for place, row in enumerate(rows) if _names_an_image(row.cell(files)))
-    wide = [place for place in range(first) if len(rows[place].cells) > 1]
-    wanted = {name.casefold() for name in label_names}
-    headers = [place for place in wide if wanted & {cell.casefold() for cell in rows[place].cells}] or wide
-    if len(headers) > 1:
-        lines = " or ".join(str(rows[place].line) for place in headers[:2])
-        raise InputError(
-            f"{path}: is the header on line {lines}? Remove the rows above it, or set data.label."
-        )
-    header = [cell.casefold() for cell in rows[headers[0]].cells] if headers else []
-    listing = Listing(path, header, rows[headers[0] + 1 if headers else first :])
-    width = len(header or listing.rows[0].cells)
-    for row in listing.rows:
-        if len(row.cells) > width:
-            raise listing.mistake(
-                row, f"{len(row.cells)} values for {width} columns. Quote a value that holds the delimiter."
-            )
-    return listing
-
-
-def _label_column(listing: Listing, name: str | None, taken: set[int | None]) -> int:
-    if name is not None:
-        if (column := listing.column(name)) is None:
-            raise InputError(f"{listing.path}: data.label: {unknown('column', name, listing.header)}")
-        return column
-    free = [
-        at for at, title in enumerate(listing.header or listing.rows[0].cells) if title and at not in taken
-    ]
-    candidates = [at for at in map(listing.column, LABEL_NAMES) if at is not None and at in free] or free
+def _label_column(table: Table, free: list[int], among_images: bool) -> int:
+    names = LABEL_NAMES if among_images else (*LABEL_NAMES, "y")
+    titled = [at for at in map(table.find, names) if at is not None and at in free]
+    texts = [at for at in free if not any(map(is_number, table.cells[:HEAD, at].tolist()))]
+    candidates = titled or (free if among_images else texts or free)
     if len(candidates) != 1:
         raise InputError(
-            f"{listing.path}: cannot tell which column holds the class; the header is {listing.header[:20]}. "
-            "Name it 'label' in a header row, or set data.label to its name."
+            f"{table.path}: cannot tell which column holds the class or target; the header is "
+            f"{table.header[:20]}. Name it 'label' in a header row, or set data.label to its name."
         )
     return candidates[0]
 
 
-def _refuse_two_spellings(listing: Listing, names: list[str]) -> None:
-    """Cat beside cat is a slip that would split a class. Single letters may well differ by case."""
-    spellings: dict[str, str] = {}
-    for row, name in zip(listing.rows, (unicodedata.normalize("NFC", name) for name in names)):
-        if len(name) > 1 and (earlier := spellings.setdefault(_gist(name), name)) != name:
-            raise listing.mistake(row, f"the class {name!r} is spelt {earlier!r} above. Use one spelling.")
+def _suspects(path: Path, titles: Sequence[str], values: Images) -> Iterator[str]:
+    for title, column in zip(titles, np.asarray(values)[:, 0, 0].T):
+        if is_an_id(title, column):
+            yield (
+                f"{path}: the column {title!r} looks like an id, which says nothing about new rows and may "
+                "give the answer away in these. Leave it out with data.features."
+            )
 
 
-def _gist(name: str) -> str:
-    """Without case, character width, spaces, invisible characters and a final full stop."""
-    return re.sub(r"[\s\u00ad\u200b\ufeff]|\.$", "", unicodedata.normalize("NFKC", name)).casefold()
-
-
-def _refuse_two_classes(listing: Listing, paths: list[str], names: list[str]) -> None:
-    classes: dict[str, str] = {}
-    for row, path, name in zip(listing.rows, paths, names):
-        if (earlier := classes.setdefault(path, name)) != name:
-            raise listing.mistake(row, f"{path} is {name!r} here and {earlier!r} above. Give it one class.")
+def is_an_id(title: str, column: Array) -> bool:
+    if ID_NAME.fullmatch(title):
+        return True
+    counts = len(column) >= FEWEST_FOR_A_COUNTER and np.ptp(column) == len(column) - 1
+    return bool(counts and (np.diff(np.sort(column)) == 1).all())

@@ -3,44 +3,121 @@
 from __future__ import annotations
 
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from cnnctl.data.arrays import as_images
-from cnnctl.data.labels import array_labels, texts
-from cnnctl.data.limits import MAX_CLASSES, require_memory
+from cnnctl.data.limits import require_memory
 from cnnctl.data.samples import Array
-from cnnctl.data.sources.base import Columns, Source
+from cnnctl.data.sources.base import Choice, Columns, Source
 from cnnctl.errors import InputError
+from cnnctl.tasks.annotations import Annotation, Mask, Masks, Numbers, task_for_numbers
+from cnnctl.tasks.labels import MAX_CLASSES, Labels, array_labels, texts
+
+
+@dataclass(frozen=True, eq=False)
+class Targets(Annotation):
+    origin: str
+    key: str
+    y: Array
+    count: int  # of the samples
+    names: list[str] | None
+
+    def likely_task(self) -> str:
+        if self.y.ndim > 2:
+            return "segmentation"
+        whole = self.y.dtype.kind != "f" and self.y.size == self.count
+        return "classification" if whole else task_for_numbers(self.numbers().values)
+
+    def classes(self) -> Labels:
+        return array_labels(self.y, self.count, self.origin, self.names)
+
+    def numbers(self) -> Numbers:
+        self._require(self.y.ndim in (1, 2) and self.y.size > 0, "numbers shaped (N,) or (N, targets)")
+        values = self.y.reshape(self.count, -1)
+        for row in np.flatnonzero(~(abs(values.astype(np.float64)) < 1e38).all(axis=1))[:1]:
+            raise InputError(
+                f"{self.place(row)}: {self.key} is NaN or infinite. Remove the sample or fill it in."
+            )
+        numbered = (
+            [f"{self.key}{at + 1}" for at in range(values.shape[1])] if values.shape[1] > 1 else [self.key]
+        )
+        return Numbers(
+            tuple(self.names if self.names and len({*self.names}) == len(numbered) else numbered), values
+        )
+
+    def masks(self) -> Masks:
+        y = self.y[..., 0] if self.y.shape[3:] == (1,) else self.y
+        self._require(
+            y.ndim == 3 and (y.dtype.kind != "f" or (np.rint(y) == y).all()), "whole numbers shaped (N,H,W)"
+        )
+        dtype = np.uint8 if y.dtype.name in ("bool", "uint8") else np.int32
+        return Masks(self.count, lambda row: Mask(self.place(row), y[row].astype(dtype)))
+
+    def _require(self, fits: object, what: str) -> None:
+        if self.y.dtype.kind not in "biuf" or not fits or len(self.y) != self.count:
+            raise InputError(
+                f"{self.origin}: for this task and N={self.count}, {self.key} must hold {what}, "
+                f"not {self.y.dtype} shaped {self.y.shape}."
+            )
 
 
 def read_npz(path: Path, columns: Columns) -> Source:
-    arrays = _arrays(path, wanted={"x", "y", "classes", columns.group})
-    x = as_images(arrays["x"], path)
-    names, groups = arrays.get("classes"), arrays.get(columns.group or "")
+    with _archive(path) as archive:
+        members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
+        inputs, labels = (
+            _keys(path, columns.inputs, "x", [*members]),
+            _keys(path, columns.labels, "y", [*members]),
+        )
+        lists = {name: "classes" if key == "y" else f"{key}_classes" for name, key in labels.items()}
+        wanted = {*inputs.values(), *labels.values(), *lists.values(), columns.group or ""} & members.keys()
+        require_memory(sum(members[key].file_size for key in wanted), path)
+        arrays = {key: _read(archive, members[key]) for key in wanted}
+    xs = {name: as_images(arrays[key], path) for name, key in inputs.items()}
+    (count, *others), groups = {len(x) for x in xs.values()}, arrays.get(columns.group or "")
+    if others:
+        raise InputError(f"{path}: {' and '.join(inputs.values())} must hold equally many samples.")
+    if groups is not None and groups.shape not in ((count,), (count, 1)):
+        raise InputError(f"{path}: {columns.group} must have one value for each of the {count} samples.")
+    annotations = {
+        name: Targets(str(path), key, arrays[key], count, _names(path, arrays.get(lists[name])))
+        for name, key in labels.items()
+    }
+    chosen = [*zip(columns.inputs.values(), inputs.values()), *zip(columns.labels.values(), labels.values())]
+    applied = all(names in ((), (key,)) for names, key in chosen)
+    return Source(str(path), xs, annotations, None if groups is None else texts(groups, path), applied)
+
+
+def _keys(path: Path, choice: Choice, usual: str, present: list[str]) -> dict[str, str]:
+    """The usual name also stands in for a lone input's or output's columns, which may be a CSV file's."""
+    keys = {}
+    for name, given in choice.items():
+        keys[name] = given[0] if len(given) == 1 and (given[0] in present or len(choice) > 1) else usual
+        if keys[name] not in present:
+            raise InputError(
+                f"{path}: has no array {(given or [usual])[0]!r}, but {present[:20]}. Unless the job "
+                "names others, it needs arrays named x and y: numpy.savez(path, x=images, y=labels)."
+            )
+    return keys
+
+
+def _names(path: Path, names: Array | None) -> list[str] | None:
     if names is not None and (names.ndim != 1 or len(names) > MAX_CLASSES):
         raise InputError(
             f"{path}: classes must be a list of at most {MAX_CLASSES:,} names, not {names.shape}."
         )
-    if groups is not None and groups.shape not in ((len(x),), (len(x), 1)):
-        raise InputError(f"{path}: {columns.group} must have one value for each of the {len(x)} samples.")
-    labels = array_labels(arrays["y"], len(x), path, None if names is None else texts(names, path))
-    return Source(str(path), x, labels, None if groups is None else texts(groups, path))
+    return None if names is None else texts(names, path)
 
 
-def _arrays(path: Path, wanted: set[str | None]) -> dict[str, Array]:
+@contextmanager
+def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
     try:
         with zipfile.ZipFile(path) as archive:
-            members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
-            if not {"x", "y"} <= members.keys():
-                raise InputError(
-                    f"{path}: needs arrays named x and y, and has {list(members)[:20]}. "
-                    "Save it with numpy.savez(path, x=images, y=labels)."
-                )
-            members = {name: member for name, member in members.items() if name in wanted}
-            require_memory(sum(member.file_size for member in members.values()), path)
-            return {name: _read(archive, member) for name, member in members.items()}
+            yield archive
     except (InputError, PermissionError):
         raise
     except Exception as error:  # zipfile and NumPy's header parser raise a dozen types between them

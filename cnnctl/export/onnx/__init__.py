@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from importlib.metadata import version
 from typing import Any
 
@@ -11,49 +12,64 @@ import onnx
 import onnxruntime
 from onnx import TensorProto, helper
 
-from cnnctl.data import Preprocessing, load_images
+from cnnctl.data import Preprocessing, Samples, Signature
 from cnnctl.data.decoder import BACKGROUND, DRAFT_MARGIN
 from cnnctl.data.preprocessing import WHITE
+from cnnctl.data.samples import Array
 from cnnctl.errors import InputError, RunError
 from cnnctl.export.onnx.network import translate
 from cnnctl.export.onnx.nodes import Nodes
+from cnnctl.export.onnx.operators import Value
 from cnnctl.graph.tensor import Shape
 from cnnctl.job import Job
+from cnnctl.layers import INPUT, OUTPUT
+from cnnctl.tasks import Task
 from cnnctl.training.checkpoint import Checkpoint
 from cnnctl.training.resuming import recorded_job
 from cnnctl.training.trained import Trained
 
 OPSET, IR_VERSION = 17, 8  # the oldest with LayerNormalization, so that old runtimes open the file too
-INPUT, OUTPUT = "images", "logits"
 MAX_BYTES = 2**31 - 2**24  # of weights: protobuf's limit, less room for the nodes
 TOLERANCE = 1e-3  # as a share of the largest output, or of 1
 TRIAL_ROWS = 2
 
 
 def encode(checkpoint: Checkpoint) -> bytes:
-    record, weights = checkpoint.record, checkpoint.weights.tensors
+    signature, weights = checkpoint.record.signature, checkpoint.weights.tensors
     if 4 * sum(array.size for array in weights.values()) > MAX_BYTES:
         raise InputError("the weights exceed the 2 GiB of an ONNX file. Export them as .safetensors.")
-    job = recorded_job(record, device="cpu", precision="float32", threads="auto", memory={})
-    rule, nodes = record.preprocessing, Nodes()
-    x = _normalised(nodes, INPUT, rule)
-    shape = (*rule.size, rule.channels)
-    y = translate(nodes, job.model.resolved_layers, x, shape, len(record.classes), weights)
-    logits = _logits(nodes, y.name, y.channels, len(record.classes))
-    model = model_of(nodes, (rule.shape[2], *rule.size), logits, (len(record.classes),))
-    metadata = {"classes": record.classes, "preprocessing": _client_rule(rule)}
+    job = recorded_job(checkpoint.record, device="cpu", precision="float32", threads="auto", memory={})
+    nodes, (inputs, outputs) = Nodes(), _outside_names(signature)
+    given = {name: _normalised(nodes, inputs[name], rule) for name, rule in signature.inputs.items()}
+    found = translate(nodes, job.model.resolved_layers, given, signature.widths, weights)
+    model = model_of(
+        nodes,
+        {inputs[name]: _outside_shape(rule) for name, rule in signature.inputs.items()},
+        {outputs[name]: _result(nodes, found[name], task) for name, task in signature.outputs.items()},
+    )
+    metadata = {
+        "classes": signature.task.names,
+        "preprocessing": _client_rule(signature.preprocessing),
+        "inputs": {inputs[name]: _client_rule(rule) for name, rule in signature.inputs.items()},
+        "outputs": {outputs[name]: task.model_dump(mode="json") for name, task in signature.outputs.items()},
+    }
     helper.set_model_props(model, {key: json.dumps(value) for key, value in metadata.items()})
     content: bytes = model.SerializeToString()
     _verify(content, job, checkpoint)
     return content
 
 
-def model_of(nodes: Nodes, input_shape: Shape, output: str, output_shape: Shape) -> onnx.ModelProto:
-    """The shapes are one sample's."""
-    source = helper.make_tensor_value_info(INPUT, TensorProto.FLOAT, ["N", *input_shape])
-    result = helper.make_tensor_value_info(OUTPUT, TensorProto.FLOAT, ["N", *output_shape])
+def model_of(
+    nodes: Nodes, inputs: Mapping[str, Shape], outputs: Mapping[str, tuple[str, Shape]]
+) -> onnx.ModelProto:
+    """Each output has its value's name in `nodes`. The shapes are one sample's."""
+
+    def described(name: str, shape: Shape) -> onnx.ValueInfoProto:
+        return helper.make_tensor_value_info(name, TensorProto.FLOAT, ["N", *shape])
+
+    results = [(value, described(name, shape)) for name, (value, shape) in outputs.items()]
     return helper.make_model(
-        nodes.graph(source, output, result),
+        nodes.graph([described(*pair) for pair in inputs.items()], results),
         opset_imports=[helper.make_opsetid("", OPSET)],
         ir_version=IR_VERSION,
         producer_name="cnnctl",
@@ -61,29 +77,60 @@ def model_of(nodes: Nodes, input_shape: Shape, output: str, output_shape: Shape)
     )
 
 
-def run(content: bytes, images: np.typing.NDArray[Any]) -> np.typing.NDArray[np.float32]:
-    """The model's output for (N, H, W, C) images."""
+def run(content: bytes, *inputs: Array) -> list[Array]:
+    """The model's outputs for its inputs, each given as (N, H, W, C)."""
     onnx.checker.check_model(content, full_check=True)
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    return np.asarray(session.run(None, {INPUT: images.transpose(0, 3, 1, 2).astype(np.float32)})[0])
+    given = {
+        wanted.name: x.transpose(0, 3, 1, 2).reshape(-1, *wanted.shape[1:]).astype(np.float32)
+        for wanted, x in zip(session.get_inputs(), inputs)
+    }
+    return [np.asarray(each) for each in session.run(None, given)]
 
 
-def _normalised(nodes: Nodes, x: str, rule: Preprocessing) -> str:
+def _outside_names(signature: Signature) -> tuple[dict[str, str], dict[str, str]]:
+    """Those that the job gave stand as they are."""
+    usual = "features" if signature.preprocessing.is_rows else "images"
+    return (
+        {name: usual if name == INPUT else name for name in signature.inputs},
+        {name: task.exported_as if name == OUTPUT else name for name, task in signature.outputs.items()},
+    )
+
+
+def _outside_shape(rule: Preprocessing) -> Shape:
+    return (rule.channels,) if rule.is_rows else (rule.shape[2], *rule.size)
+
+
+def _normalised(nodes: Nodes, x: str, rule: Preprocessing) -> Value:
     """Broadcasting repeats a grey image over the channels of colour weights."""
     mean, std = (np.reshape(values, (-1, 1, 1)) for values in (rule.mean, rule.std))
-    return nodes.add("Mul", nodes.add("Sub", x, nodes.floats(mean)), nodes.floats(1 / std))
+    x = nodes.add("Sub", nodes.unflat(x) if rule.is_rows else x, nodes.floats(mean))
+    if rule.is_rows:  # what float32 loses of a mean that is large beside the spread
+        x = nodes.add("Sub", x, nodes.floats(mean - mean.astype(np.float32)))
+    return Value(nodes.add("Mul", x, nodes.floats(1 / std)), *rule.size, rule.channels)
 
 
-def _logits(nodes: Nodes, y: str, outputs: int, classes: int) -> str:
+def _result(nodes: Nodes, y: Value, task: Task) -> tuple[str, Shape]:
     """Outputs beyond the classes are never an answer."""
-    nodes.layer = OUTPUT
-    return nodes.flat(y) if outputs == classes else nodes.slice(nodes.flat(y), {1: range(classes)})
+    nodes.layer, count = task.exported_as, len(task.names)
+    value = y.name if task.per_pixel else nodes.flat(y.name)
+    if y.channels > count:
+        value = nodes.slice(value, {1: range(count)})
+    if restored := task.restored():
+        value = nodes.add(
+            "Add", nodes.add("Mul", value, nodes.floats(restored[0])), nodes.floats(restored[1])
+        )
+    return value, (count, y.height, y.width) if task.per_pixel else (count,)
 
 
 def _client_rule(rule: Preprocessing) -> dict[str, Any]:
-    """All that a client must do to an image file. The graph does the rest."""
+    """All that a client must do to an image file or a table. The graph does the rest."""
+    if rule.is_rows:
+        return {"columns": rule.columns, "channels": rule.channels, "dtype": rule.dtype}
     return {
-        **rule.model_dump(include={"size", "resize", "interpolation", "dtype", "pages"}),
+        **rule.model_dump(
+            include={"size", "resize", "interpolation", "dtype", "pages", "percentiles"}, exclude_none=True
+        ),
         "channels": rule.shape[2],
         "background": BACKGROUND,
         "jpeg_min_side": DRAFT_MARGIN * max(rule.size),
@@ -91,21 +138,26 @@ def _client_rule(rule: Preprocessing) -> dict[str, Any]:
 
 
 def _verify(content: bytes, job: Job, checkpoint: Checkpoint) -> None:
-    rule = checkpoint.record.preprocessing
-    pixels = _trial_pixels(rule)
-    theirs = run(content, pixels * rule.scale)
-    batches = Trained(job, checkpoint.record, checkpoint.weights.tensors).outputs(load_images(pixels, rule))
-    ours = np.concatenate([batch.values for batch in batches]).reshape(TRIAL_ROWS, -1)[:, : theirs.shape[1]]
-    error = abs(theirs - ours).max()
-    if not error <= TOLERANCE * max(1, abs(ours).max()):
-        raise RunError(
-            f"onnxruntime's outputs differ from cnnctl's by {error:.3g}, so no file was written. "
-            "Export as .safetensors, and report this with the run's job.yaml."
-        )
+    signature, rng = checkpoint.record.signature, np.random.default_rng(0)
+    trials = {name: _trial(rule, rng) for name, rule in signature.inputs.items()}
+    sizes = np.full((TRIAL_ROWS, 2), signature.preprocessing.size, np.int32)
+    samples = Samples(trials, {}, np.arange(TRIAL_ROWS, dtype=np.int32), sizes=sizes)
+    batches = list(Trained(job, checkpoint.record, checkpoint.weights.tensors).outputs(samples))
+    results = run(content, *(trials[name] * rule.scale for name, rule in signature.inputs.items()))
+    for (name, task), theirs in zip(signature.outputs.items(), results):
+        values = np.concatenate([batch[name].values for batch in batches])[..., : len(task.names)]
+        factor, offset = map(np.array, task.restored() or (1.0, 0.0))
+        ours = (values * factor + offset).transpose(0, 3, 1, 2).reshape(theirs.shape)
+        error = (np.maximum(abs(theirs - ours) - abs(np.spacing(theirs)), 0) / factor).max()
+        if not error <= TOLERANCE * max(1, abs(values).max()):
+            raise RunError(
+                f"onnxruntime's outputs differ from cnnctl's by {error:.3g}, so no file was written. "
+                "Export as .safetensors, and report this with the run's job.yaml."
+            )
 
 
-def _trial_pixels(rule: Preprocessing) -> np.typing.NDArray[Any]:
+def _trial(rule: Preprocessing, rng: np.random.Generator) -> Array:
     """Noise as bright and as varied as the training data."""
     mean, std = (np.array(values[: rule.shape[2]]) for values in (rule.mean, rule.std))
-    pixels = np.random.default_rng(0).normal(mean, std, (TRIAL_ROWS, *rule.shape))
+    pixels = rng.normal(mean, std, (TRIAL_ROWS, *rule.shape)).astype(np.float32)
     return np.asarray(pixels.clip(0, 1) * WHITE[rule.dtype] if rule.unit_range else pixels, rule.dtype)

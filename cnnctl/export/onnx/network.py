@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from cnnctl.export.onnx.formulas import Formulas, Untranslatable
 from cnnctl.export.onnx.nodes import Nodes
 from cnnctl.export.onnx.operators import OPERATORS, Site, Value
 from cnnctl.graph.builder import Graph, Precision
 from cnnctl.graph.ops import Op
-from cnnctl.graph.tensor import Shape, Tensor
+from cnnctl.graph.tensor import Tensor
 from cnnctl.layers import Layer, build_network, resolve
-from cnnctl.layers.wiring import INPUT, refusal
+from cnnctl.layers.wiring import output_layers, refusal
 from cnnctl.training.checkpoint import Arrays
 from cnnctl.training.feed import new_batch
 
@@ -20,31 +20,47 @@ ROWS = 2  # with one, a formula would not show whether it mixes samples
 
 
 def translate(
-    nodes: Nodes, layers: Sequence[Layer], x: str, shape: Shape, classes: int, weights: Arrays
-) -> Value:
-    """The layers' output for `x`, of which one sample has this (height, width, channels)."""
+    nodes: Nodes,
+    layers: Sequence[Layer],
+    inputs: Mapping[str, Value],
+    classes: Mapping[str, int],
+    weights: Arrays,
+) -> dict[str, Value]:
+    """Each of the outputs that `classes` names."""
     layers = resolve(layers)
-    translator = _Translator(nodes, layers, x, shape, classes, weights)
-    return translator.chain(layers, translator.values[INPUT])
+    translator = _Translator(nodes, layers, inputs, classes, weights)
+    translator.chain(layers, next(iter(inputs.values())))
+    return {
+        name: translator.values[str(layer.name)] for name, layer in output_layers(layers, classes).items()
+    }
 
 
 class _Translator:
     """Records the engine's own forward pass, which gives every shape and formula."""
 
     def __init__(
-        self, nodes: Nodes, layers: Sequence[Layer], x: str, shape: Shape, classes: int, weights: Arrays
+        self,
+        nodes: Nodes,
+        layers: Sequence[Layer],
+        inputs: Mapping[str, Value],
+        classes: Mapping[str, int],
+        weights: Arrays,
     ) -> None:
         graph = Graph(Precision())
-        source = Tensor((ROWS, *shape), graph.precision.storage, INPUT)
-        network = build_network(graph, new_batch(), layers, source, classes, training=False)
-        self.values = {INPUT: Value(x, *shape)}
+        sources = {name: Tensor((ROWS, *x[1:]), graph.precision.storage, name) for name, x in inputs.items()}
+        network = build_network(graph, new_batch(), layers, sources, classes, training=False)
+        self.values = dict(inputs)
         self._nodes, self._weights = nodes, weights
         self._outputs = {layer.name: layer.output for layer in network.summary}
         self._ops: dict[str, list[Op]] = defaultdict(list)
         for op in graph.ops:
             self._ops[op.layer].append(op)
         held = {p.tensor: p for p in (*network.parameters, *network.statistics)}
-        self._formulas = Formulas(nodes, {source: x}, lambda t: held[t].from_torch(weights[held[t].name]))
+        self._formulas = Formulas(
+            nodes,
+            {sources[name]: x.name for name, x in inputs.items()},
+            lambda t: held[t].from_torch(weights[held[t].name]),
+        )
 
     def chain(self, layers: Sequence[Layer], x: Value) -> Value:
         for layer in layers:

@@ -53,9 +53,12 @@ class Nodes:
         self._flat[x] = rows
         return x
 
-    def graph(self, source: onnx.ValueInfoProto, output: str, result: onnx.ValueInfoProto) -> onnx.GraphProto:
-        """All that `output` depends on, with `result` as its outside name."""
-        kept, needed = [helper.make_node("Identity", [output], [result.name], result.name)], {output}
+    def graph(
+        self, sources: Sequence[onnx.ValueInfoProto], results: Sequence[tuple[str, onnx.ValueInfoProto]]
+    ) -> onnx.GraphProto:
+        """All that the `results` depend on. Each pairs a value with its outside name."""
+        kept = [helper.make_node("Identity", [value], [info.name], info.name) for value, info in results]
+        needed = {value for value, _ in results}
         for node in reversed(self._nodes):
             if node.name in needed:
                 kept.append(node)
@@ -63,4 +66,4 @@ class Nodes:
         constants = [
             numpy_helper.from_array(a, name) for name, a in self._constants.items() if name in needed
         ]
-        return helper.make_graph(kept[::-1], "network", [source], [result], constants)
+        return helper.make_graph(kept[::-1], "network", sources, [info for _, info in results], constants)

@@ -2,25 +2,46 @@
 
 from __future__ import annotations
 
+import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from cnnctl.data.limits import MAX_CLASSES
-from cnnctl.data.samples import Array, Indices
 from cnnctl.errors import InputError
 from cnnctl.spec import unknown
+from cnnctl.tasks.annotations import Annotation, Array, Indices, Numbers
+
+MAX_CLASSES = 100_000
+HINTS = {
+    2: " For one-hot rows, save y.argmax(1); otherwise set task: multi_label or regression.",
+    3: " For masks, set task: segmentation.",
+}
 
 
 @dataclass(frozen=True, eq=False)
-class Labels:
+class Labels(Annotation):
     """Each sample's class, as a place in the source's own list of names."""
 
+    origin: str
     names: tuple[str, ...]
     y: Indices
     numbered: bool = False  # whether the names are just the source's integers
+
+    def classes(self) -> Labels:
+        return self
+
+    def numbers(self) -> Numbers:
+        """From classes that are named by numbers, such as folders of ages."""
+        for name in (name for name in self.names if not re.fullmatch(r"-?[0-9]{1,15}(\.[0-9]+)?", name)):
+            raise InputError(
+                f"{self.origin}: the class {name!r} is not a number. Check the job's task and loss."
+            )
+        return Numbers(("y",), np.array(self.names, np.float64)[self.y, None])
+
+    def flags(self, separators: str) -> Numbers:
+        return Numbers(self.names, self.y[:, None] == np.arange(len(self.names)))
 
     def among(self, classes: Sequence[str], origin: str) -> Indices:
         """The labels as places in another list, so that a class that is absent here shifts nothing."""
@@ -38,17 +59,19 @@ class Labels:
 
 def named_labels(given: Sequence[str], origin: object) -> Labels:
     """Classes in sorted order, as PyTorch's ImageFolder has them."""
-    canonical = {name: _canonical(name) for name in set(given)}
+    canonical = {name: canonical_name(name) for name in set(given)}
     names = tuple(sorted(set(canonical.values())))
-    _check_count(len(names), origin)
+    check_count(len(names), origin)
     places = {name: place for place, name in enumerate(names)}
-    return Labels(names, np.fromiter((places[canonical[name]] for name in given), np.int32, len(given)))
+    return Labels(
+        str(origin), names, np.fromiter((places[canonical[name]] for name in given), np.int32, len(given))
+    )
 
 
 def array_labels(y: Array, count: int, origin: object, names: Sequence[str] | None = None) -> Labels:
     """From one integer or text for each of `count` samples. Integers index `names`, if there are any."""
     if y.shape not in ((count,), (count, 1)):
-        hint = " For one-hot rows, save y.argmax(1)." if y.ndim == 2 and len(y) == count else ""
+        hint = HINTS.get(y.ndim, "") if y.shape[:1] == (count,) else ""
         raise InputError(f"{origin}: {count} samples need labels of shape ({count},), not {y.shape}.{hint}")
     y = y.reshape(count)
     if y.dtype.kind in "US":
@@ -58,18 +81,20 @@ def array_labels(y: Array, count: int, origin: object, names: Sequence[str] | No
     if names is not None:
         return _listed(numbers, names, origin)
     values, places = np.unique(numbers, return_inverse=True)
-    _check_count(len(values), origin)
-    return Labels(tuple(map(str, values.tolist())), places.astype(np.int32), numbered=True)
+    check_count(len(values), origin)
+    return Labels(str(origin), tuple(map(str, values.tolist())), places.astype(np.int32), numbered=True)
 
 
 def texts(array: Array, origin: object) -> list[str]:
     try:
-        return [_canonical(v.decode() if isinstance(v, bytes) else str(v)) for v in array.ravel().tolist()]
+        return [
+            canonical_name(v.decode() if isinstance(v, bytes) else str(v)) for v in array.ravel().tolist()
+        ]
     except UnicodeDecodeError as error:
         raise InputError(f"{origin}: the name {error.object!r} is not UTF-8. Save names as str.") from None
 
 
-def _canonical(name: str) -> str:
+def canonical_name(name: str) -> str:
     """One spelling for accents, which macOS stores apart from their letters, and valid Unicode."""
     return unicodedata.normalize("NFC", name).encode(errors="backslashreplace").decode()
 
@@ -80,12 +105,15 @@ def _whole_numbers(y: Array, origin: object) -> Array:
     with np.errstate(invalid="ignore"):
         numbers = y.astype(np.int64)
     for row in np.flatnonzero(numbers != y)[:1]:
-        raise InputError(f"{origin}: the label in row {row} is {y[row]}. Classes must be integers or text.")
+        raise InputError(
+            f"{origin}: the label in row {row} is {y[row]}. Classes must be integers or text; "
+            "to predict numbers, set task: regression."
+        )
     return numbers
 
 
 def _listed(numbers: Array, names: Sequence[str], origin: object) -> Labels:
-    _check_count(len(names), origin)
+    check_count(len(names), origin)
     if len(set(names)) < len(names):
         raise InputError(f"{origin}: two classes have the same name. Give each its own.")
     for row in np.flatnonzero((numbers < 0) | (numbers >= len(names)))[:1]:
@@ -93,11 +121,12 @@ def _listed(numbers: Array, names: Sequence[str], origin: object) -> Labels:
             f"{origin}: the label in row {row} is {numbers[row]}, but there are {len(names)} class names. "
             f"Labels must run from 0 to {len(names) - 1}."
         )
-    return Labels(tuple(names), numbers.astype(np.int32))
+    return Labels(str(origin), tuple(names), numbers.astype(np.int32))
 
 
-def _check_count(count: int, origin: object) -> None:
+def check_count(count: int, origin: object) -> None:
     if count > MAX_CLASSES:
         raise InputError(
-            f"{origin}: {count:,} classes, over the limit of {MAX_CLASSES:,}. Are the labels ids?"
+            f"{origin}: {count:,} classes, over the limit of {MAX_CLASSES:,}. "
+            "Are the labels ids, or numbers for task: regression?"
         )

@@ -1,0 +1,152 @@
+"""A trained model's answers for new samples, and the files that hold them."""
+
+from __future__ import annotations
+
+import io
+import itertools
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cnnctl.data import Samples, Signature, load_samples
+from cnnctl.data.masks import enlarged, own_sizes
+from cnnctl.data.pieces import by_sample
+from cnnctl.data.sources import TABLE_SUFFIXES, Columns
+from cnnctl.data.unlabelled import listed, samples_of
+from cnnctl.errors import InputError
+from cnnctl.report.pictures import class_colours
+from cnnctl.tasks.base import Answer
+from cnnctl.tasks.segmentation import Segments
+from cnnctl.training.files import write_file, writing
+from cnnctl.training.folder import new_folder
+from cnnctl.training.tables import write_csv
+from cnnctl.training.trained import Trained
+
+
+@dataclass(frozen=True)
+class Answers:
+    """Of a network with several outputs."""
+
+    path: str
+    outputs: dict[str, Answer]
+
+    def to_json(self) -> dict[str, Any]:
+        own = {
+            name: {k: v for k, v in each.to_json().items() if k != "path"}
+            for name, each in self.outputs.items()
+        }
+        return {"path": self.path, "outputs": own}
+
+    def cells(self) -> dict[str, str | float]:
+        return joined({name: each.cells() for name, each in self.outputs.items()})
+
+
+def joined(cells: Mapping[str, Mapping[str, str | float]]) -> dict[str, str | float]:
+    """Each output's columns, which start with its name if there are several."""
+    return {
+        f"{name}.{key}" if len(cells) > 1 else key: v for name, own in cells.items() for key, v in own.items()
+    }
+
+
+def unlabelled(given: Any, signature: Signature, columns: Columns) -> Iterator[Samples]:
+    """Tables and archives are read as training data is. Images for patches come one at a time."""
+    paths = given if isinstance(given, list | tuple) else [given]
+    if paths and all(map(_is_a_source, paths)):
+        yield from (load_samples(Path(path), signature, replace(columns, labels={})) for path in paths)
+        return
+    named = given if isinstance(given, Mapping) else {signature.main: given}
+    if named.keys() != signature.inputs.keys():
+        raise InputError(
+            f"this model takes {' and '.join(signature.inputs)}. Give a CSV or .npz file like the one that "
+            "it was trained on or, in Python, a mapping from those names."
+        )
+    items = {name: listed(named[name], rule) for name, rule in signature.inputs.items()}
+    if len({len(each) for each in items.values()}) > 1:
+        raise InputError(
+            f"{' and '.join(items)} need equally many samples, not {[*map(len, items.values())]}."
+        )
+    main, rule = items[signature.main], signature.preprocessing
+    if rule.resize == "patch" and isinstance(main, list):
+        for place, item in enumerate(main):
+            alone = samples_of([item], rule, name=signature.main)
+            yield replace(alone, paths=[item if isinstance(item, str) else str(place)])
+        return
+    each = {name: samples_of(items[name], rule) for name, rule in signature.inputs.items()}
+    sizes = own_sizes(main) if any(task.per_pixel for task in signature.outputs.values()) else None
+    yield replace(each[signature.main], inputs={name: own.x for name, own in each.items()}, sizes=sizes)
+
+
+def _is_a_source(given: object) -> bool:
+    return isinstance(given, str | os.PathLike) and Path(given).suffix.lower() in (*TABLE_SUFFIXES, ".npz")
+
+
+def predicted(trained: Trained, samples: Samples, signature: Signature, top: int) -> Iterator[Answer]:
+    """Where an image was resized, its scores are enlarged before the best is taken, for smooth edges."""
+    tasks, rule = signature.outputs, signature.preprocessing
+    resized = {name for name, task in tasks.items() if task.per_pixel and rule.resize != "patch"}
+    answers = (
+        {
+            name: own.values if name in resized else tasks[name].answers(own.values)
+            for name, own in batch.items()
+        }
+        for batch in trained.outputs(samples)
+    )
+    for row, found in zip(samples.rows.tolist(), by_sample(answers, samples, rule)):
+        for name in resized:
+            height, width = np.asarray(samples.sizes)[row].tolist()
+            found[name] = enlarged(found[name][..., : len(tasks[name].names)], (height, width), rule)
+        each = {
+            name: tasks[name].prediction(samples.name(row), answer, top) for name, answer in found.items()
+        }
+        yield Answers(samples.name(row), each) if len(each) > 1 else next(iter(each.values()))
+
+
+def write_predictions(predictions: Sequence[Answer], path: Path) -> None:
+    """As CSV, with a row for each."""
+    write_csv(path, ["path", *predictions[0].cells()], ([p.path, *p.cells().values()] for p in predictions))
+
+
+def with_masks_written(
+    predictions: Iterable[Answer], signature: Signature, out: Path | None, name: str
+) -> Iterable[Answer]:
+    """Each mask leaves memory for a PNG file of class indices, in `out` or else in masks/`name`."""
+    if not any(task.per_pixel for task in signature.outputs.values()):
+        if out:
+            raise InputError(
+                f"--masks applies only to segmentation, and this model does {signature.task.type}."
+            )
+        return predictions
+    folder = out or new_folder(Path("masks"), name)
+    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        raise InputError(f"{folder} is not an empty folder, so files could be lost. Choose another --masks.")
+
+    def written(answer: Answer, stem: str) -> Answer:
+        if isinstance(answer, Answers):
+            return replace(answer, outputs={n: written(a, f"{stem}-{n}") for n, a in answer.outputs.items()})
+        if not isinstance(answer, Segments):
+            return answer
+        names = (folder / f"{stem}{f'-{n}' if n > 1 else ''}.png" for n in itertools.count(1))
+        path = next(name for name in names if not name.exists())
+        _write_mask(answer.mask, path)
+        return replace(answer, mask=np.empty((0, 0), np.uint8), file=str(path))
+
+    return (
+        written(answer, re.sub(r"\.\w+$", "", Path(answer.path).name).replace(":", "-"))
+        for answer in predictions
+    )
+
+
+def _write_mask(mask: np.typing.NDArray[np.uint8], path: Path) -> None:
+    from PIL import Image
+
+    image, content = Image.fromarray(mask), io.BytesIO()
+    image.putpalette(class_colours().tobytes())
+    image.save(content, "PNG")
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    write_file(path, content.getvalue())

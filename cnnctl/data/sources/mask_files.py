@@ -1,0 +1,67 @@
+"""Masks in image files, and a folder that pairs them with their images."""
+
+from __future__ import annotations
+
+import os
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cnnctl.errors import InputError
+from cnnctl.tasks.annotations import Annotation, Mask, Masks
+from cnnctl.tasks.labels import Labels
+
+MASK_FOLDERS = ("masks", "labels", "annotations")
+MASK_SUFFIX = re.compile(r"[_.-](mask|label|seg|gt)$", re.IGNORECASE)
+
+
+def mask_files(paths: Sequence[str]) -> Masks:
+    from cnnctl.data.decoder import Unreadable, read_mask  # which imports Pillow
+
+    def read(row: int) -> Mask:
+        try:
+            return read_mask(paths[row])
+        except Unreadable as cause:
+            raise InputError(
+                f"{paths[row]}: {cause}. Repair this mask, or remove it and its image."
+            ) from None
+
+    return Masks(len(paths), read)
+
+
+@dataclass(frozen=True, eq=False)
+class MaskFolder(Annotation):
+    origin: str
+    paths: list[str]
+
+    def likely_task(self) -> str:
+        return "segmentation"
+
+    def masks(self) -> Masks:
+        return mask_files(self.paths)
+
+    def classes(self) -> Labels:
+        raise InputError(f"{self.origin}: holds images and masks, not class folders. Set task: segmentation.")
+
+
+def paired(images: Sequence[str], masks: Sequence[str], folders: tuple[str, str]) -> list[str]:
+    """Each image's mask has its path within the folder, but for the extension and a suffix such as _mask."""
+    stems = _by_stem(images, folders[0], ())
+    found = _by_stem(masks, folders[1], stems)
+    lonely = [f"  {path}: no image" for stem, path in found.items() if stem not in stems]
+    lonely += [f"  {path}: no mask" for stem, path in stems.items() if stem not in found]
+    if lonely:
+        remedy = "Give each image a mask of the same name, or remove these files."
+        raise InputError("\n".join([f"{len(lonely):,} file(s) have no partner:", *lonely[:50], remedy]))
+    return [found[stem] for stem in stems]
+
+
+def _by_stem(paths: Sequence[str], folder: str, partners: Sequence[str] | dict[str, str]) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for path in paths:
+        stem = unicodedata.normalize("NFC", os.path.splitext(path[len(folder) :])[0])  # noqa: PTH122
+        stem = MASK_SUFFIX.sub("", stem) if partners and stem not in partners else stem
+        if found.setdefault(stem, path) != path:
+            raise InputError(f"{found[stem]} and {path} stand for the same sample. Remove one.")
+    return found

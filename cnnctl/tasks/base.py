@@ -1,0 +1,193 @@
+"""What all tasks have in common."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar, NamedTuple, Protocol, Self
+
+import numpy as np
+from pydantic import AfterValidator, Field
+
+from cnnctl.errors import InputError
+from cnnctl.graph.tensor import Shape
+from cnnctl.layers import OUTPUT, Layer, Loss
+from cnnctl.layers.activations import Softmax
+from cnnctl.layers.base import dimensions
+from cnnctl.spec import Kind
+from cnnctl.tasks.annotations import Annotation, Array, Indices, Masks
+from cnnctl.tasks.labels import MAX_CLASSES
+
+
+def distinct(names: tuple[str, ...]) -> tuple[str, ...]:
+    if len(set(names)) < len(names):
+        raise ValueError("two of these have the same name")
+    return names
+
+
+Names = Annotated[tuple[str, ...], Field(max_length=MAX_CLASSES), AfterValidator(distinct)]
+DENSE_HEAD = "end the model with {type: dense, units: classes}"
+
+
+class Outputs(NamedTuple):
+    """Of one of the network's outputs, a row per sample."""
+
+    values: Array  # (N, height, width, channels)
+    targets: Array | None = None  # as stored
+    losses: Array | None = None
+    shares: Array | None = None  # what each row counts for in the mean loss, if not 1
+
+
+@dataclass(frozen=True)
+class Scores:
+    count: int
+    metrics: dict[str, float]  # the loss, then the task's own
+    per_class: Mapping[str, Any] = field(default_factory=dict)  # a dataclass for each of the task's names
+    outputs: Mapping[str, Scores] = field(default_factory=dict)  # if the network has several
+
+    def to_json(self) -> dict[str, Any]:
+        per_class = {name: vars(scores) for name, scores in self.per_class.items()}
+        outputs = {name: scores.to_json() for name, scores in self.outputs.items()}
+        return {**self.metrics, "count": self.count} | (
+            {"outputs": outputs} if outputs else {"per_class": per_class}
+        )
+
+
+class Answer(Protocol):
+    """A task's prediction for one sample."""
+
+    @property
+    def path(self) -> str: ...
+
+    def to_json(self) -> dict[str, Any]: ...
+
+    def cells(self) -> dict[str, str | float]:
+        """By column, for a table."""
+
+
+class Task(Kind):
+    """Settings that a job leaves open are filled in from the training data, and kept in the checkpoint.
+
+    Targets are stored as a class (N,), a row of numbers (N, names) or a mask (N, H, W) for each sample.
+    """
+
+    metrics: ClassVar[dict[str, int]]  # each with 1 where higher is better, and -1 where lower is
+    monitor: ClassVar[str]  # the one that picks the best epoch
+    default_loss: ClassVar[str]
+    mixes: ClassVar[bool] = True  # whether a blend of two targets is a target
+    per_pixel: ClassVar[bool] = False
+    exported_as: ClassVar[str] = "logits"  # the output's name in a file for other programs
+
+    @property
+    @abstractmethod
+    def names(self) -> tuple[str, ...]:
+        """Of the output's channels."""
+
+    def settled(self, loss: Loss, last: Layer) -> Self:
+        """With the defaults that depend on the loss and on the output's layer. Raises ValueError."""
+        if isinstance(last, Softmax):
+            raise ValueError(
+                f"{loss.type} takes raw scores and applies softmax itself; remove the last layer"
+            )
+        return self
+
+    @abstractmethod
+    def fitted(self, annotation: Annotation) -> Self:
+        """With the names that the training data has."""
+
+    @abstractmethod
+    def stored(self, annotation: Annotation) -> Array | Masks:
+        """The targets of any data, in the order of `names`."""
+
+    def blank(self, image: tuple[int, int]) -> Array:
+        """Zeros with the shape and type of one stored target."""
+        return np.zeros(len(self.names), np.uint8)
+
+    def calibrated(self, y: Array, rows: Indices) -> Self:
+        """With what depends on the rows that train."""
+        return self
+
+    def encoded(self, y: Array) -> Array:
+        """Stored targets as the loss takes them."""
+        return y
+
+    def strata(self, y: Array) -> Indices:
+        """The kinds of sample that validation should have in proportion."""
+        return np.zeros(len(y), np.int32)
+
+    def counts(self, y: Array, rows: Indices) -> Array | None:
+        """How often each of the names occurs, if they are classes."""
+        return None
+
+    def label(self, y: Array) -> str:
+        """One sample's target, for people."""
+        return ""
+
+    def check(self, output: Shape, image: tuple[int, int], name: str = OUTPUT) -> None:
+        """Refuse an output of this height, width and channels, for images of that size."""
+        if problem := self.misfit(output, image):
+            which = "" if name == OUTPUT else f"output {name!r}: "
+            raise InputError(f"{self.origin}{which}{self.type} needs {problem}")
+
+    def misfit(self, output: Shape, image: tuple[int, int]) -> str | None:
+        if output == (1, 1, len(self.names)):
+            return None
+        wanted = f"{len(self.names)} output(s), for {', '.join(map(repr, self.names[:5]))}"
+        return f"{wanted}, but the model gives {dimensions(output)}; {DENSE_HEAD}"
+
+    def restored(self) -> tuple[Sequence[float], Sequence[float]] | None:
+        """The factors and offsets that undo `encoded`, if it does anything."""
+        return None
+
+    @abstractmethod
+    def answers(self, values: Array) -> Array:
+        """From the network's output to what a user wants, a row per sample."""
+
+    @abstractmethod
+    def prediction(self, path: str, answer: Array, top: int) -> Answer: ...
+
+    def review(self, answer: Array, y: Array) -> dict[str, str | float]:
+        """One labelled sample's row in a table."""
+        return {"label": self.label(y), **self.prediction("", answer, 1).cells()}
+
+    def evidence(self, values: Array, y: Array) -> Array:
+        """All that scoring needs to keep, a row per sample."""
+        return np.stack([self.answers(values), y], axis=-1)
+
+    @abstractmethod
+    def measure(self, evidence: Array) -> dict[str, Array]:
+        """The metrics of several passes over the data at once, which are the first axis."""
+
+    def details(self, evidence: Array) -> Mapping[str, Any]:
+        """Scores for each of the names, from one pass."""
+        return {}
+
+
+def share(part: float, whole: float) -> float | None:
+    return part / whole if whole else None
+
+
+def mean_share(parts: Array, wholes: Array) -> Array:
+    """Along the last axis, leaving out what would divide by zero."""
+    shares = parts / np.maximum(wholes, 1)
+    return np.asarray(shares.sum(axis=-1) / np.maximum(np.count_nonzero(wholes, axis=-1), 1))
+
+
+def tallies(answers: Array, targets: Array, classes: int) -> Array:
+    """For each row of (rows, cases): how often each class is the target, the answer, and both."""
+    starts = np.arange(len(answers))[:, None] * (classes + 1)
+    kinds = (targets, answers, np.where(answers == targets, targets, classes))
+    counts = [np.bincount((starts + k).ravel(), minlength=starts.size * (classes + 1)) for k in kinds]
+    return np.stack([each.reshape(len(answers), -1)[:, :classes] for each in counts], axis=1)
+
+
+def average_precision(scores: Array, truth: Array) -> Array:
+    """Along the last axis: the mean, over true cases, of the precision among those that score as high."""
+    order = np.argsort(-scores, axis=-1)
+    scores, truth = (np.take_along_axis(each, order, -1) for each in (scores, truth))
+    places, last = np.arange(scores.shape[-1]), scores.shape[-1] - 1
+    ends_a_tie = np.diff(scores, axis=-1, append=-np.inf) != 0
+    ends = np.minimum.accumulate(np.where(ends_a_tie, places, last)[..., ::-1], axis=-1)[..., ::-1]
+    precision = np.take_along_axis(truth.cumsum(axis=-1) / (places + 1), ends, -1)
+    return np.asarray((precision * truth).sum(axis=-1) / np.maximum(truth.sum(axis=-1), 1))

@@ -1,0 +1,119 @@
+"""Any number of classes for each sample."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal, Self
+
+import numpy as np
+from pydantic import Field
+
+from cnnctl.errors import InputError
+from cnnctl.layers import Layer, Loss
+from cnnctl.spec import unknown
+from cnnctl.tasks.annotations import Annotation, Array, Indices
+from cnnctl.tasks.base import Names, Task, average_precision, mean_share, share
+from cnnctl.tasks.classification import ClassScores, Prediction
+
+
+@dataclass(frozen=True)
+class LabelScores(ClassScores):
+    average_precision: float | None
+
+
+@dataclass(frozen=True)
+class Tags(Prediction):
+    """The classes that apply, likeliest first."""
+
+    all_probabilities: dict[str, float]
+
+    def to_json(self) -> dict[str, object]:
+        return super().to_json() | {"all_probabilities": self.all_probabilities}
+
+    def cells(self) -> dict[str, str | float]:
+        return {
+            "classes": "; ".join(self.classes),
+            **{f"p({c})": p for c, p in self.all_probabilities.items()},
+        }
+
+
+class MultiLabel(Task):
+    """Each class applies or not, by the sigmoid of its own output."""
+
+    metrics: ClassVar = {"mean_ap": 1, "mean_f1": 1, "accuracy": 1}
+    monitor: ClassVar = "mean_ap"
+    default_loss: ClassVar = "binary_cross_entropy"
+    type: Literal["multi_label"] = "multi_label"
+    classes: Names = Field((), description="In the outputs' order. By default the training data's.")
+    threshold: float = Field(0.5, gt=0, lt=1, description="The probability from which a class applies.")
+    separators: str = Field(";,|", min_length=1, description="Each parts the names in one CSV cell.")
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.classes
+
+    def settled(self, loss: Loss, last: Layer) -> Self:
+        if last.type in ("sigmoid", "softmax"):
+            raise ValueError(
+                f"{loss.type} takes raw scores and applies a sigmoid itself; remove the last layer"
+            )
+        return self
+
+    def fitted(self, annotation: Annotation) -> Self:
+        classes = self.classes or annotation.flags(self.separators).names
+        if not classes:
+            raise InputError(f"{annotation.origin}: no sample has any class. Check data.label.")
+        return self.model_copy(update={"classes": classes})
+
+    def stored(self, annotation: Annotation) -> Array:
+        flags, places = annotation.flags(self.separators), {name: i for i, name in enumerate(self.classes)}
+        for name in (name for name in flags.names if name not in places):
+            raise InputError(
+                f"{annotation.origin}: {unknown('class', name, places)} "
+                "(the training data has no such class: rename or remove it)"
+            )
+        y = np.zeros((len(flags.values), len(places)), np.uint8)
+        y[:, [places[name] for name in flags.names]] = flags.values
+        return y
+
+    def strata(self, y: Array) -> Indices:
+        """A sample's rarest class, so that rare ones reach both sides."""
+        order = np.argsort(y.sum(axis=0), kind="stable")
+        return np.where(y.any(axis=1), y[:, order].argmax(axis=1), len(order)).astype(np.int32)
+
+    def counts(self, y: Array, rows: Indices) -> Array:
+        return np.asarray(y[rows].sum(axis=0, dtype=np.int64))
+
+    def label(self, y: Array) -> str:
+        return "; ".join(self.classes[i] for i in np.flatnonzero(y))
+
+    def answers(self, values: Array) -> Array:
+        """Probabilities."""
+        return np.asarray(np.exp(-np.logaddexp(0, -values.reshape(len(values), -1).astype(np.float64))))
+
+    def prediction(self, path: str, answer: Array, top: int) -> Tags:
+        order = np.argsort(-answer, kind="stable")[: np.count_nonzero(answer >= self.threshold)]
+        names = [self.classes[i] for i in order]
+        return Tags(path, names, answer[order].tolist(), dict(zip(self.classes, answer.tolist())))
+
+    def measure(self, evidence: Array) -> dict[str, Array]:
+        actual, named, hits, precision = self._by_class(evidence)
+        right = (evidence[..., 0] >= self.threshold) == evidence[..., 1]
+        return {
+            "mean_ap": mean_share(precision, actual > 0),
+            "mean_f1": mean_share(2 * hits, actual + named),
+            "accuracy": right.all(axis=2).mean(axis=1),
+        }
+
+    def details(self, evidence: Array) -> dict[str, LabelScores]:
+        columns = (each.tolist() for each in self._by_class(evidence))
+        return {
+            name: LabelScores(count, share(hits, named), share(hits, count), precision if count else None)
+            for name, count, named, hits, precision in zip(self.classes, *columns)
+        }
+
+    def _by_class(self, evidence: Array) -> tuple[Array, ...]:
+        probabilities, truth = evidence[..., 0].swapaxes(-1, -2), evidence[..., 1].swapaxes(-1, -2) > 0
+        named = probabilities >= self.threshold
+        counts = (each.sum(axis=-1) for each in (truth, named, truth & named))
+        return *counts, average_precision(probabilities, truth)

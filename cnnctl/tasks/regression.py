@@ -1,0 +1,141 @@
+"""Numbers for each sample."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import numpy as np
+from pydantic import BeforeValidator, Field, PositiveFloat
+
+from cnnctl.errors import InputError
+from cnnctl.layers import Activation, Layer, Loss
+from cnnctl.tasks.annotations import Annotation, Array, Indices
+from cnnctl.tasks.base import Names, Task, mean_share
+
+Listed = BeforeValidator(lambda given: [given] if isinstance(given, int | float) else given)
+
+
+@dataclass(frozen=True)
+class TargetScores:
+    rmse: float
+    mae: float
+    r2: float | None  # None for a constant target
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """In the units of the training data."""
+
+    path: str
+    values: dict[str, float]
+
+    def to_json(self) -> dict[str, Any]:
+        return {"path": self.path, "values": self.values}
+
+    def cells(self) -> dict[str, str | float]:
+        return {**self.values}
+
+
+class Regression(Task):
+    """The network learns (target - mean) / std. Metrics and predictions are in the targets' own units."""
+
+    metrics: ClassVar = {"rmse": -1, "mae": -1, "r2": 1}
+    monitor: ClassVar = "rmse"
+    default_loss: ClassVar = "mse"
+    exported_as: ClassVar = "values"
+    type: Literal["regression"] = "regression"
+    targets: Names = Field((), description="Names for the outputs. By default the columns' own.")
+    mean: Annotated[tuple[float, ...], Listed] = Field((), description="By default the training rows'.")
+    std: Annotated[tuple[PositiveFloat, ...], Listed] = Field(
+        (), description="By default the training rows'."
+    )
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.targets
+
+    def settled(self, loss: Loss, last: Layer) -> Self:
+        """An activation is there for its range, which standardised targets would leave."""
+        bounded = isinstance(last, Activation) or last.type == "softmax"
+        return (
+            self.model_copy(update={"mean": self.mean or (0.0,), "std": self.std or (1.0,)})
+            if bounded
+            else self
+        )
+
+    def fitted(self, annotation: Annotation) -> Self:
+        targets = self.targets or annotation.numbers().names
+        if not {len(self.mean), len(self.std)} <= {0, 1, len(targets)}:
+            raise InputError(
+                f"{self.origin}give one mean and std, or one for each of {len(targets)} targets."
+            )
+        return self.model_copy(update={"targets": targets})
+
+    def stored(self, annotation: Annotation) -> Array:
+        """By name, where the source has the same names."""
+        names, values = annotation.numbers()
+        if len(names) != len(self.targets):
+            raise InputError(
+                f"{annotation.origin}: has {len(names)} target(s) for each sample, not {len(self.targets)}."
+            )
+        order = [*map(names.index, self.targets)] if set(names) == set(self.targets) else slice(None)
+        return np.ascontiguousarray(values[:, order], np.float64)
+
+    def blank(self, image: tuple[int, int]) -> Array:
+        return np.zeros(len(self.targets))
+
+    def calibrated(self, y: Array, rows: Indices) -> Self:
+        mean, std = column_statistics(y[rows])
+        chosen = {"mean": self.mean or mean, "std": self.std or std}
+        full = {key: tuple(np.broadcast_to(values, len(mean)).tolist()) for key, values in chosen.items()}
+        return self.model_copy(update=full)
+
+    def encoded(self, y: Array) -> Array:
+        return np.asarray((y - self.mean) / self.std)
+
+    def restored(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        return self.std, self.mean
+
+    def label(self, y: Array) -> str:
+        return "; ".join(f"{value:.12g}" for value in y.tolist())
+
+    def answers(self, values: Array) -> Array:
+        return np.asarray(values.reshape(len(values), -1) * np.array(self.std) + self.mean)
+
+    def prediction(self, path: str, answer: Array, top: int) -> Estimate:
+        return Estimate(path, dict(zip(self.targets, answer.tolist())))
+
+    def review(self, answer: Array, y: Array) -> dict[str, str | float]:
+        predicted = {f"predicted({name})": value for name, value in zip(self.targets, answer.tolist())}
+        return {**dict(zip(self.targets, y.tolist())), **predicted}
+
+    def measure(self, evidence: Array) -> dict[str, Array]:
+        squared, absolute, r2, varies = _by_target(evidence)
+        return {
+            "rmse": np.sqrt(squared.mean(axis=1)),
+            "mae": absolute.mean(axis=1),
+            "r2": mean_share(r2, varies),
+        }
+
+    def details(self, evidence: Array) -> dict[str, TargetScores]:
+        columns = (each.tolist() for each in _by_target(evidence))
+        return {
+            name: TargetScores(squared**0.5, absolute, r2 if varies else None)
+            for name, squared, absolute, r2, varies in zip(self.targets, *columns)
+        }
+
+
+def column_statistics(values: Array) -> tuple[Array, Array]:
+    """Means and deviations. A constant column has a deviation of one, so that it is standardised to zero."""
+    shifted = values - values[0].astype(np.float64)  # exactly zero where constant, whatever the rounding
+    std = shifted.std(axis=0)
+    return values[0] + shifted.mean(axis=0), np.where(std > 0, std, 1)
+
+
+def _by_target(evidence: Array) -> tuple[Array, Array, Array, Array]:
+    actual = evidence[..., 1]
+    errors, variance = evidence[..., 0] - actual, (actual - actual[..., :1, :]).var(axis=-2)
+    squared, varies = (errors**2).mean(axis=-2), variance > 0
+    r2 = np.where(varies, 1 - squared / np.where(varies, variance, 1), 0)
+    return squared, abs(errors).mean(axis=-2), r2, varies

@@ -1,0 +1,86 @@
+"""Whether the two members of a pair are alike."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, Self
+
+import numpy as np
+from pydantic import Field
+
+from cnnctl.errors import InputError
+from cnnctl.graph.tensor import Shape
+from cnnctl.layers import Layer, Loss
+from cnnctl.layers.base import dimensions
+from cnnctl.tasks.annotations import Annotation, Array, Indices
+from cnnctl.tasks.base import Task, average_precision
+
+
+@dataclass(frozen=True)
+class Comparison:
+    path: str
+    distance: float
+    same: bool
+
+    def to_json(self) -> dict[str, Any]:
+        return {"path": self.path, "distance": self.distance, "same": self.same}
+
+    def cells(self) -> dict[str, str | float]:
+        return {"distance": self.distance, "same": "yes" if self.same else "no"}
+
+
+class Similarity(Task):
+    """The output is a distance. The target is 1 for a pair that is alike, and 0 for one that is not."""
+
+    metrics: ClassVar = {"accuracy": 1, "average_precision": 1}
+    monitor: ClassVar = "average_precision"
+    default_loss: ClassVar = "contrastive"
+    mixes: ClassVar = False
+    exported_as: ClassVar = "distance"
+    type: Literal["similarity"] = "similarity"
+    threshold: float | None = Field(
+        None, gt=0, description="The distance below which a pair is alike. By default half the loss's margin."
+    )
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return ("distance",)
+
+    def settled(self, loss: Loss, last: Layer) -> Self:
+        return self.model_copy(update={"threshold": self.threshold or getattr(loss, "margin", 1.0) / 2})
+
+    def fitted(self, annotation: Annotation) -> Self:
+        return self
+
+    def stored(self, annotation: Annotation) -> Array:
+        flags = Annotation.flags(annotation, "")  # numbers, never a list of names
+        if len(flags.names) != 1:
+            raise InputError(f"{annotation.origin}: a pair has one target, not {len(flags.names)}.")
+        return flags.values.astype(np.uint8)
+
+    def strata(self, y: Array) -> Indices:
+        return y[:, 0].astype(np.int32)
+
+    def label(self, y: Array) -> str:
+        return "same" if y[0] else "different"
+
+    def misfit(self, output: Shape, image: tuple[int, int]) -> str | None:
+        remedy = "end the model with {type: distance, from: [A, B]}"
+        return (
+            None
+            if output == (1, 1, 1)
+            else f"one distance, but the model gives {dimensions(output)}; {remedy}"
+        )
+
+    def answers(self, values: Array) -> Array:
+        return values.reshape(-1, 1).astype(np.float64)
+
+    def prediction(self, path: str, answer: Array, top: int) -> Comparison:
+        return Comparison(path, float(answer[0]), bool(answer[0] < self.threshold))
+
+    def measure(self, evidence: Array) -> dict[str, Array]:
+        distances, same = evidence[..., 0, 0], evidence[..., 0, 1] > 0
+        return {
+            "accuracy": ((distances < self.threshold) == same).mean(axis=1),
+            "average_precision": average_precision(-distances, same),
+        }

@@ -1,0 +1,99 @@
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import pytest
+
+import cnnctl
+from cnnctl import InputError
+from cnnctl.layers import Pointwise
+from cnnctl.training.checkpoint import read_checkpoint
+from tests.runs import Notes, outcome
+
+pytestmark = pytest.mark.usefixtures("job")
+LAYERS = [{"type": "dense", "units": 4}, "tanh", {"type": "dense", "units": "classes"}]
+
+
+class Quartic(Pointwise):
+    type: Literal["quartic"] = "quartic"
+
+    def formula(self, output, target):
+        return (output - target) * (output - target) * (output - target) * (output - target)
+
+
+def table(text=None, rows=60, **settings):
+    """By default y = 500 + 30 a, where the column a has a mean that float32 would lose it in."""
+    noise = np.random.default_rng(0).standard_normal(rows).tolist()
+    lines = "".join(f"{1e9 + a},7,{500 + 30 * a}\n" for a in noise)
+    Path("t.csv").write_bytes((text or "a,same,y\n" + lines).encode())
+    data = {"train": "t.csv", "label": "y", **settings.pop("data", {})}
+    train = {"epochs": 80, "batch_size": "full", **settings.pop("train", {})}
+    usual = {"device": "reference", "model": {"layers": LAYERS}, "optimizer": "rprop", "loss": "mse"}
+    return usual | {"data": data, "train": train} | settings
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a,b,y\n1.5,2,3\n4,-5e1,6\n",
+        "\ufeffA;B;Y\r\n1,5;2;3\r\n;;\r\n\r\n4;-50,0;6",
+        "Results, 2020\n\na,b,y,,\n 1.5 ,2,3,,\n4,-50,6,,\n",
+        ',400,410,y\n0,"1,5",2,3\n1,4,-50,6\n',
+    ],
+)
+def test_a_table_gives_the_same_however_it_was_saved(text):
+    train = cnnctl.check(table(text, data={"val": "none"})).blueprint.data.train
+    assert train.x[:, 0, 0].tolist() == [[1.5, 2], [4, -50]] and train.y.tolist() == [[3], [6]]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("a,y\n1,2\n\n,3\n", "line 4, column 'a': the cell is empty"),
+        ("a,y\n1,2\n2,n/a\n", "line 3, column 'y': 'n/a' is not"),
+        ("a,y\n1,2\nnan,3\n", "line 3, column 'a'"),
+        ("a,y\n1,2\n2020_01,3\n", "line 3, column 'a'"),
+        ('a,y\n"1,234",2\n', "thousands or decimals"),
+        ("a;y\n1,5;2\n1.234;3\n", "has a comma"),
+    ],
+)
+def test_a_bad_cell_is_named(text, cause):
+    with pytest.raises(InputError, match=cause):
+        cnnctl.check(table(text))
+
+
+def test_an_id_is_flagged_and_init_leaves_it_out():
+    cnnctl.check(
+        table("n,a,y\n" + "".join(f"{i},{i % 3},{i / 7}\n" for i in range(30))), watcher=(notes := Notes())
+    )
+    data = cnnctl.check(cnnctl.init("t.csv").path).blueprint.data
+    assert "'n' looks like an id" in notes.text
+    assert (data.preprocessing.columns, data.signature.task.type) == (("a",), "regression")
+
+
+@pytest.mark.parametrize("loss", ["mse", "quartic"])
+def test_answers_are_in_the_tables_units_whatever_its_columns_order(loss):
+    model = cnnctl.load(cnnctl.train(table(loss=loss, precision="float32")))
+    Path("new.csv").write_text(f"SAME,note,a\n7,x,{1e9 + 0.5}\n7,y,{1e9 - 1}\n")
+    assert [p.values["y"] for p in model.predict("new.csv")] == pytest.approx([515, 470], abs=4)
+    assert read_checkpoint(model.path).record.parameter_versions["dense1.bias"] > 0
+
+
+def test_a_large_full_batch_is_sliced_exactly_but_never_through_a_batch_norm():
+    job = table(rows=5000, optimizer={"type": "sgd", "lr": 0.1}, train={"epochs": 3})
+    sliced, whole = (cnnctl.train(job, more).history[-1] for more in ([], ["train.micro_batch=5000"]))
+    assert cnnctl.check(job).blueprint.batching.slices == 2
+    assert sliced["val_loss"] == pytest.approx(whole["val_loss"], rel=1e-10)
+    job["model"] = {"layers": ["batch_norm", *LAYERS]}
+    assert cnnctl.check(job).blueprint.batching.slices == 1
+    with pytest.raises(InputError, match="cannot be exact"):
+        cnnctl.check(job, ["train.micro_batch=100"])
+
+
+@pytest.mark.parametrize("train", [{"epochs": 150}, {"batch_size": 16, "patience": 3, "ema": 0.5}])
+def test_many_epochs_in_one_call_give_the_same_bits(device, train, monkeypatch):
+    job = table(device=device, train=train, data={"val": 0.3})
+    assert cnnctl.training.loop.epochs_per_call(cnnctl.check(job).blueprint)
+    together = outcome(cnnctl.train(job).folder)
+    monkeypatch.setattr("cnnctl.training.loop.epochs_per_call", lambda _: 0)
+    assert outcome(cnnctl.train(job).folder) == together
