@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import itertools
-import os
-import signal
-import threading
 import time
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Executor, ThreadPoolExecutor
-from typing import NamedTuple, TypeAlias, cast
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
-import psutil
 from PIL.Image import Image
 
 from cnnctl.backends.host import usable_cores
+from cnnctl.backends.processes import process_pool
 from cnnctl.data.decoder import Item, Unreadable, conformed, read_picture
 from cnnctl.data.digests import row_digests
 from cnnctl.data.preprocessing import Decoding, Native
@@ -75,26 +72,7 @@ def _pool(seconds_each: float, count: int) -> Executor | None:
         return ThreadPoolExecutor(cores)
     if seconds_each * count < PROCESSES_PAY_AFTER:
         return ThreadPoolExecutor(2) if seconds_each > 2 * PYTHON_SECONDS else None
-    import loky  # unlike multiprocessing, it neither forks our threads nor runs the user's script again
-
-    quiet = {"OPENBLAS_NUM_THREADS": "1"}
-    return cast(
-        Executor, loky.ProcessPoolExecutor(cores, initializer=_serve, initargs=[os.getpid()], env=quiet)
-    )
-
-
-def _serve(parent: int) -> None:
-    """A worker leaves Ctrl-C to its parent, and does not outlive it, even if that is killed."""
-
-    def follow() -> None:
-        try:
-            while psutil.Process(parent).status() != psutil.STATUS_ZOMBIE:
-                time.sleep(1)
-        finally:
-            os._exit(1)
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=follow, daemon=True).start()
+    return process_pool(cores)
 
 
 def _in_parallel(pool: Executor, items: Items, starts: range, decoding: Decoding) -> Iterator[Chunk]:

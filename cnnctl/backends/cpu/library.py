@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import signal
 import struct
-from collections.abc import Callable, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import cast
 
 import llvmlite.binding as llvm
 
 from cnnctl.backends.cpu.codegen import compile_object, target_machine
 from cnnctl.backends.kernel_cache import digest, recall, remember
+from cnnctl.backends.processes import process_pool
+from cnnctl.errors import RunError
 from cnnctl.kernels.cpu.target import Target
 from cnnctl.kernels.llvm import print_llvm, scratch_layout
 from cnnctl.kernels.recipe import Recipe
@@ -66,9 +67,9 @@ class Library:
     def _load(self, sources: dict[str, Callable[[], tuple[bytes, str]]], processes: int) -> None:
         entries = {name: recall(name) for name in sources if name not in self._loaded}
         missing = [name for name, entry in entries.items() if not entry]
-        with _compilers(min(processes, len(missing) // KERNELS_PER_PROCESS)) as pool:
+        with _compilers(min(processes, len(missing) // KERNELS_PER_PROCESS)) as submit:
             traced = ((name, *sources[name]()) for name in missing)
-            jobs = [(name, head, pool.submit(compile_object, ir, self.target)) for name, head, ir in traced]
+            jobs = [(name, head, submit(ir, self.target)) for name, head, ir in traced]
             for name, head, job in jobs:
                 entries[name] = remember(name, head + job.result())
         for entry in entries.values():
@@ -83,14 +84,21 @@ def library(target: Target) -> Library:
     return Library(target)
 
 
-def _compilers(processes: int) -> Executor:
-    """llvmlite compiles on one thread per process."""
-    if processes <= 1:
-        return ThreadPoolExecutor(1)
-    import loky  # unlike multiprocessing, it neither forks our threads nor runs the user's script again
+@contextlib.contextmanager
+def _compilers(processes: int) -> Iterator[Callable[[str, Target], Future[bytes]]]:
+    """llvmlite compiles on one thread per process. Leaving, as on Ctrl-C, drops what still waits."""
 
-    ignore_interrupts = {"initializer": signal.signal, "initargs": (signal.SIGINT, signal.SIG_IGN)}
-    return cast(Executor, loky.ProcessPoolExecutor(processes, **ignore_interrupts))
+    def submit(ir: str, target: Target) -> Future[bytes]:
+        job = pool.submit(compile_object, ir, target)
+        stack.callback(job.cancel)
+        return job
+
+    try:
+        with contextlib.ExitStack() as stack:
+            pool = stack.enter_context(process_pool(processes) if processes > 1 else ThreadPoolExecutor(1))
+            yield submit
+    except BrokenExecutor:
+        raise RunError("a process that compiles kernels was killed, perhaps for lack of memory.") from None
 
 
 def _source(recipe: Recipe, name: str) -> tuple[bytes, str]:
