@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+import math
 import os
 
 import numpy as np
 import psutil
 
 from cnnctl.backends.base import ALIGNMENT, Address, Backend, Bytes
+from cnnctl.backends.quotas import core_quota, memory_left
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return math.ceil(min(cores, core_quota()))
 
 
 class HostBackend(Backend):
     """Buffers are NumPy byte arrays."""
 
     def free_bytes(self) -> int:
-        return int(psutil.virtual_memory().available)
+        return int(min(psutil.virtual_memory().available, memory_left()))
 
     def allocate(self, nbytes: int) -> Bytes:
         # NumPy asks the system for huge pages on large arrays, which spares the kernels TLB misses.
