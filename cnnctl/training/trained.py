@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Collection, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from numpy.typing import NDArray
 
@@ -21,6 +22,8 @@ from cnnctl.training.checkpoint import Arrays, Record
 from cnnctl.training.inference import Inference, Predictor
 
 MAX_ROWS = 64
+T = TypeVar("T")
+_TURN = threading.Lock()  # of threads that predict: they share buffers, scratch memory and the compiler
 
 
 class Trained:
@@ -38,11 +41,16 @@ class Trained:
         pieces = count_pieces(samples, self._record.signature.preprocessing)
         rows = min(1 << (pieces - 1).bit_length(), *(n for n in limits if isinstance(n, int)))
         if rows not in self._predictors:
-            self._predictors[rows] = self._compile(rows)
-        return self._predictors[rows].outputs(samples)
+            with _TURN:
+                self._predictors[rows] = self._predictors.get(rows) or self._compile(rows)
+        return _in_turns(self._predictors[rows].outputs(samples))
 
     def feature_maps(self, samples: Samples, names: Collection[str]) -> dict[str, NDArray[Any]]:
         """The first sample's output of these layers, in their order. Fusion would skip most of them."""
+        with _TURN:
+            return self._unfused_maps(samples, names)
+
+    def _unfused_maps(self, samples: Samples, names: Collection[str]) -> dict[str, NDArray[Any]]:
         inference, first = self._inference(1), replace(samples, rows=samples.rows[:1])
         outputs = {layer.name: layer.output for layer in inference.layers if layer.name in names}
         kept = [*outputs.values(), *inference.program.outputs]
@@ -68,3 +76,12 @@ class Trained:
         runtime = Runtime(self._backend, [plan])
         runtime.write(inference.weights, inference.segments.pack(self._weights, inference.weights.dtype))
         return Predictor(inference, plan, runtime), runtime
+
+
+def _in_turns(batches: Iterator[T]) -> Iterator[T]:
+    while True:
+        with _TURN:
+            batch = next(batches, None)
+        if batch is None:
+            return
+        yield batch
