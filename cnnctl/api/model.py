@@ -93,11 +93,16 @@ class Model:
 
     def export(self, path: PathLike) -> None:
         """Write the weights in the format that the file's extension names."""
-        path = Path(path)
-        kept = [self.path, *RunFolder(self.path.parent).checkpoints]
-        if path.exists() and any(path.samefile(other) for other in kept):
-            raise InputError(f"{path} is a checkpoint, which an export would destroy. Choose another name.")
-        export(self._checkpoint, path)
+        self.require_spare(Path(path))
+        export(self._checkpoint, Path(path))
+
+    def require_spare(self, output: Path | None) -> None:
+        """Refuse to write over a file of the run, or one that the run was made from."""
+        job = self._checkpoint.record.job
+        given = (*(job["data"].get(split) for split in ("train", "val", "test")), job["model"].get("weights"))
+        kept = [self.path, *RunFolder(self.path.parent).contents, *(Path(str(p)) for p in given if p)]
+        if output and output.is_file() and any(each.is_file() and output.samefile(each) for each in kept):
+            raise InputError(f"the run needs {output}, which writing would destroy. Choose another name.")
 
     @cached_property
     def _trained(self) -> Trained:

@@ -135,7 +135,9 @@ def evaluate(
             f"evaluate takes one DATA, not {len(sources)}. Give the folder of the class folders."
         )
     wanted = dict(map(_class_and_share, recall or ()))
-    result = api.load(run, overrides).evaluate(*sources)
+    model = api.load(run, overrides)
+    model.require_spare(csv)
+    result = model.evaluate(*sources)
     for skipped in result.skipped:
         say(f"Skipped {skipped}", sys.stderr)
     thresholds = {name: result.threshold(name, share) for name, share in wanted.items()}
@@ -167,6 +169,7 @@ def predict(
 
     paths, overrides = _paths_and_settings(paths, csv)
     model = load(run, overrides)
+    model.require_spare(csv)
     predictions = list(
         with_masks_written(model.predictions(paths, top), model.signature, masks, model.job.name)
     )
