@@ -13,6 +13,8 @@ from cnnctl.tasks.labels import named_labels
 
 # What systems leave behind, beside names that start with a dot.
 LITTER = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "icon\r"}
+RUN_FILES = {"job.yaml", "algorithms.json"}  # training from inside the data's folder leaves a run there
+RUN_ENDINGS = (".yaml", ".json", ".jsonl", ".csv", ".html", ".safetensors", ".onnx", ".npz", "tensorboard")
 SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
 
 
@@ -50,6 +52,8 @@ def files_under(folder: str) -> Iterator[str]:
         if (real := os.path.realpath(folder)) not in seen:
             seen.add(real)
             entries = _entries(folder)
+            if RUN_FILES.issubset(entry.name for entry in entries):
+                entries = [entry for entry in entries if not entry.name.endswith(RUN_ENDINGS)]
             yield from (entry.path for entry in entries if not entry.is_dir())
             pending += [entry.path for entry in reversed(entries) if entry.is_dir()]
 
