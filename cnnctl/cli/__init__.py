@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import shlex
 import signal
 import sys
@@ -16,6 +17,8 @@ from cnnctl.training.signals import Interrupted, on_stop_signal
 
 def main(arguments: Sequence[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
+    if isinstance(sys.stdout, io.TextIOWrapper):  # as stderr does: a pipe on Windows takes few characters
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with on_stop_signal(_interrupt):
             app(arguments, prog_name="cnnctl")
