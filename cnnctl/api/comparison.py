@@ -42,10 +42,14 @@ class Group:
 class Comparison:
     runs: list[Entry]
     groups: list[Group]
+    skipped: list[str]  # runs that have finished no epoch
 
 
 def compare(runs: Sequence[PathLike]) -> Comparison:
     """Each run counts with its best epoch, and a checkpoint file with its own."""
+    skipped = [run for run in runs if _is_unscored(RunFolder(Path(run)))]
+    if skipped and not (runs := [run for run in runs if run not in skipped]):
+        raise InputError(f"{Path(skipped[0])} has finished no epoch, so it has no scores to compare.")
     paths = [checkpoint_of(Path(run)) for run in runs]
     if not paths or len({path.resolve() for path in paths}) < len(paths):
         raise InputError("compare takes one or more runs, each of them once.")
@@ -55,7 +59,12 @@ def compare(runs: Sequence[PathLike]) -> Comparison:
         Entry(str(Path(run)), {key: row[i] for key, row in columns.items()}, *_scores(path, record))
         for i, (run, path, record) in enumerate(zip(runs, paths, records))
     ]
-    return Comparison(entries, _groups(entries))
+    return Comparison(entries, _groups(entries), [str(Path(run)) for run in skipped])
+
+
+def _is_unscored(folder: RunFolder) -> bool:
+    """It failed or was stopped early, or has only just begun."""
+    return folder.job.exists() and not folder.best.exists() and not folder.metrics.exists()
 
 
 def _columns(records: list[Record]) -> dict[str, list[Any]]:

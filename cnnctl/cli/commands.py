@@ -223,6 +223,8 @@ def compare(
     from cnnctl.cli import views
 
     result = api.compare(runs)
+    for skipped in result.skipped:
+        say(f"Skipped {skipped}, which has finished no epoch.", sys.stderr)
     say_json(asdict(result)) if as_json else views.show_comparison(result)
 
 
