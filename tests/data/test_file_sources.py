@@ -103,3 +103,13 @@ def test_the_label_column_can_be_named(listed):
 def test_an_ambiguous_list_is_refused_with_its_cause(listed, text, cause):
     with pytest.raises(InputError, match=cause):
         listed(text, "cp1252")
+
+
+@pytest.mark.parametrize(("on_disk", "in_list"), [("NFC", "NFD"), ("NFD", "NFC")])
+def test_a_list_finds_files_however_their_accents_are_composed(save, tmp_path, on_disk, in_list):
+    for name in ("été.png", "b.png"):
+        save(unicodedata.normalize(on_disk, name))
+    (tmp_path / "l.csv").write_text(
+        unicodedata.normalize(in_list, "path,label\nété.png,a\nb.png,b\n"), "utf-8"
+    )
+    assert len(load_data(DataSpec(train=tmp_path / "l.csv", val="none")).train) == 2

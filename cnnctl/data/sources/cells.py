@@ -36,7 +36,13 @@ def names_an_image(cell: str) -> bool:
 
 
 def located(folder: os.PathLike[str], cell: str) -> str:
-    return os.path.normpath(os.path.join(folder, cell.replace("\\", "/")))  # noqa: PTH118 - Path is slow
+    """macOS finds a file whether its accents are composed or not, so a list from there may have either."""
+    name = cell.replace("\\", "/")
+    spellings = (
+        [name] if name.isascii() else [name, *(unicodedata.normalize(f, name) for f in ("NFC", "NFD"))]
+    )
+    paths = [os.path.normpath(os.path.join(folder, each)) for each in spellings]  # noqa: PTH118 - Path is slow
+    return paths[0] if len(paths) == 1 else next(filter(os.path.exists, paths), paths[0])
 
 
 @dataclass(frozen=True, eq=False)
