@@ -88,12 +88,21 @@ def convolve(kind: Pass, g: Geometry, a: Array, b: Array) -> Array:
             slice(t * d, t * d + (n - 1) * s + 1, s)
             for t, d, n, s in zip(tap, g.dilation, g.out_size, g.stride)
         )
-        for xs, ws, ys in zip(*(np.split(v, g.groups, axis=-1) for v in (x[:, rows, columns], w[tap], y))):
-            if kind == "forward":
-                ys += np.tensordot(xs, ws, 1)
-            elif kind == "backward_data":
-                xs += np.tensordot(ys, ws.T, 1)
-            else:
-                ws += np.tensordot(xs, ys, ([0, 1, 2], [0, 1, 2]))
+        xs, ws = x[:, rows, columns], w[tap]
+        if kind == "forward":
+            y += _joined(_grouped(xs, g.groups) @ _grouped(ws, g.groups), y)
+        elif kind == "backward_data":
+            xs += _joined(_grouped(y, g.groups) @ _grouped(ws, g.groups).mT, xs)
+        else:
+            ws += _joined(_grouped(xs, g.groups).mT @ _grouped(y, g.groups), ws)
     (top, left), (height, width) = g.padding, g.size
     return x[:, top : top + height, left : left + width] if kind == "backward_data" else out
+
+
+def _grouped(array: Array, groups: int) -> Array:
+    """A matrix for each group of the last axis."""
+    return array.reshape(-1, groups, array.shape[-1] // groups).swapaxes(0, 1)
+
+
+def _joined(matrices: Array, like: Array) -> Array:
+    return matrices.swapaxes(0, 1).reshape(like.shape)
