@@ -58,7 +58,7 @@ def loading_seconds(path, rows=10**6):
     return processor_seconds() - started
 
 
-with tempfile.TemporaryDirectory() as folder:
+def main(folder):
     theirs = min(pytorch_seconds() for _ in range(2))
     print(f"PyTorch: {1e6 * theirs:.0f} us an iteration", flush=True)
     for val in ("none", 0.2):
@@ -69,3 +69,8 @@ with tempfile.TemporaryDirectory() as folder:
             flush=True,
         )
     print(f"A million rows of 9 columns: {loading_seconds(Path(folder, 'large.csv')):.1f} s")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(scratch)

@@ -9,6 +9,7 @@ import pytest
 import cnnctl
 from cnnctl.job import load_job
 from cnnctl.job.zoo import zoo_entry, zoo_names
+from cnnctl.layers.wiring import transformed
 from cnnctl.tasks import Task
 from cnnctl.training.synthetic import random_data, synthetic_trainer
 
@@ -53,10 +54,17 @@ def test_a_job_trains_and_its_model_answers(path, cli):
     )
 
 
+def narrowed(layer):
+    """An eighth as wide, which keeps every connection."""
+    sizes = {key: getattr(layer, key, None) for key in ("channels", "units", "groups")}
+    return layer.model_copy(update={k: -(-n // 8) for k, n in sizes.items() if isinstance(n, int)})
+
+
 @pytest.mark.parametrize("name", zoo_names())
 def test_a_zoo_network_takes_a_step(name):
     side = {"alexnet": 63, "lenet": 16, "unet": 16}.get(name, min(32, zoo_entry(name).input[0] // 2))
     data = random_data((side, side, 3), 3, 2, masks=name == "unet")
-    trainer = synthetic_trainer(data, model=name, device="reference", precision="float32", optimizer="sgd")
+    model = {"layers": transformed(zoo_entry(name).layers, narrowed)}
+    trainer = synthetic_trainer(data, model=model, device="reference", precision="float32", optimizer="sgd")
     trainer.run([0, 1], [1e-3])
     assert 0 < trainer.loss_sum < np.inf and trainer.snapshot().is_finite()

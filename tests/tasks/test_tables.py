@@ -1,3 +1,4 @@
+import signal
 from pathlib import Path
 from typing import Literal
 
@@ -97,3 +98,21 @@ def test_many_epochs_in_one_call_give_the_same_bits(device, train, monkeypatch):
     together = outcome(cnnctl.train(job).folder)
     monkeypatch.setattr("cnnctl.training.loop.epochs_per_call", lambda _: 0)
     assert outcome(cnnctl.train(job).folder) == together
+
+
+def test_such_a_run_stops_on_a_signal_and_resumes_exactly():
+    class Impatient(cnnctl.Watcher):
+        def epoch_ended(self, metrics, best):
+            signal.raise_signal(signal.SIGUSR1)
+
+    job = table(train={"epochs": 140})
+    with pytest.raises(cnnctl.Interrupted):
+        cnnctl.train(job, out="run", watcher=Impatient())
+    assert outcome(cnnctl.train(job, out="run", resume=True).folder) == outcome(cnnctl.train(job).folder)
+
+
+def test_such_a_run_keeps_its_last_finite_epoch():
+    with pytest.raises(cnnctl.RunError, match="NaN or infinite"):
+        cnnctl.train(table(optimizer={"type": "sgd", "lr": 1e9}), out="run")
+    last = read_checkpoint(Path("run/last.safetensors"))
+    assert last.record.progress.epoch and all(np.isfinite(array).all() for array in last.tensors.values())

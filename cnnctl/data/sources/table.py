@@ -113,14 +113,15 @@ class Table:
         """(rows, columns) of finite float64. The decimal mark is a point or a comma, but not both."""
         values, marks = np.empty((len(self.cells), len(columns))), dict[str, tuple[int, int]]()
         for place, column in enumerate(columns):
-            cells = self.cells[:, column]
-            marked = {mark: np.strings.find(cells, mark) >= 0 for mark in ".,_"}
-            marks = {m: (int(rows.argmax()), column) for m, rows in marked.items() if rows.any()} | marks
-            if marked[","].any():
+            cells: list[str] = self.cells[:, column].tolist()
+            text = "".join(cells)
+            for mark in (mark for mark in ".,_" if mark in text and mark not in marks):
+                marks[mark] = next(row for row, cell in enumerate(cells) if mark in cell), column
+            if "," in text:
                 self._refuse_thousands(cells, column)
-                cells = np.strings.replace(cells, ",", ".")
+                cells = [cell.replace(",", ".") for cell in cells]
             try:
-                values[:, place] = cells.astype(np.float64)
+                values[:, place] = np.fromiter(map(float, cells), np.float64, len(cells))
             except ValueError:
                 raise self._no_number(column, remedy) from None
             if "_" in marks or not (abs(values[:, place]) < 1e38).all():
@@ -145,9 +146,9 @@ class Table:
         cause = f"{cell[:40]!r} is not a number" if cell else "the cell is empty"
         return self._at(row, column, f"{cause}. Fill in a number or remove the row{remedy}.")
 
-    def _refuse_thousands(self, cells: Array, column: int) -> None:
+    def _refuse_thousands(self, cells: list[str], column: int) -> None:
         """Semicolons between cells are the sign of a decimal comma."""
-        rows = np.flatnonzero(np.strings.find(cells, ",") >= 0)
+        rows = [row for row, cell in enumerate(cells) if "," in cell]
         if self.delimiter != ";" and all(THOUSANDS.fullmatch(cells[row]) for row in rows):
             problem = (
                 f"does the comma in {cells[rows[0]]!r} mark thousands or decimals? Save it with no comma."
