@@ -20,7 +20,9 @@ from cnnctl.report.events import Events
 from cnnctl.report.page import render
 from cnnctl.training.blueprint import Blueprint
 from cnnctl.training.files import write_file, writing
-from cnnctl.training.run import Run, prepare, run_job
+from cnnctl.training.parallel.placement import one_share
+from cnnctl.training.parallel.running import run_on_workers
+from cnnctl.training.run import Run, prepare
 from cnnctl.training.timing import layer_seconds, step_seconds
 from cnnctl.training.trainer import Trainer
 from cnnctl.training.tuning import settled
@@ -112,7 +114,9 @@ def train(
         watcher = watcher or Watcher()
         if tensorboard:
             watcher = stack.enter_context(contextlib.closing(Events(watcher)))
-        return run_job(as_job(job, overrides), None if out is None else Path(out), resume, watcher, render)
+        return run_on_workers(
+            as_job(job, overrides), None if out is None else Path(out), resume, watcher, render
+        )
 
 
 def check(job: JobLike, overrides: Sequence[str] = (), *, watcher: Watcher | None = None) -> Check:
@@ -129,7 +133,7 @@ def check(job: JobLike, overrides: Sequence[str] = (), *, watcher: Watcher | Non
 def bench(job: JobLike, overrides: Sequence[str] = (), *, watcher: Watcher | None = None) -> Benchmark:
     """Time the step that `train` would run."""
     watcher = watcher or Watcher()
-    blueprint, weights = prepare(as_job(job, overrides), watcher)
+    blueprint, weights = prepare(one_share(as_job(job, overrides), watcher), watcher)
     blueprint = settled(blueprint, {}, watcher)
     trainer = Trainer(blueprint)
     trainer.start(weights)

@@ -12,6 +12,7 @@ from cnnctl.compiler.trials import Trial
 from cnnctl.graph.ops import Geometry
 from cnnctl.training import tuning
 from cnnctl.training.blueprint import Blueprint
+from cnnctl.training.parallel.placement import one_share
 from cnnctl.training.run import prepare
 from cnnctl.training.watcher import Watcher
 
@@ -46,7 +47,7 @@ class Tuning:
 def tune(job: JobLike, overrides: Sequence[str] = (), *, watcher: Watcher | None = None) -> Tuning:
     """Time every algorithm for every convolution pass, and store the winners, which `train` then uses."""
     watcher = watcher or Watcher()
-    blueprint, weights = prepare(as_job(job, overrides), watcher)
+    blueprint, weights = prepare(one_share(as_job(job, overrides), watcher), watcher)
     blueprint.require_room()
     tuned = tuning.tune(blueprint, weights, watcher)
     order = _layer_order(blueprint)

@@ -63,12 +63,14 @@ def train(
     """Train a job and write a run folder."""
     from cnnctl import api
     from cnnctl.cli import progress, views
+    from cnnctl.training.parallel.placement import allotted
 
     with progress.watching(sys.stdout) as watcher:
         run = api.train(
             job, overrides or (), out=out, resume=resume, tensorboard=tensorboard, watcher=watcher
         )
-    views.show_run(run)
+    if allotted().rank == 0:
+        views.show_run(run)
 
 
 @app.command()

@@ -22,6 +22,7 @@ def describe(blueprint: Blueprint) -> str:
     shapes = " and ".join(dimensions((*rule.size, rule.channels)) for rule in data.signature.inputs.values())
     purposes = "; ".join(map(_purpose, data.signature.outputs.values()))
     slices = f" in slices of {batching.rows:,}" if batching.slices > 1 else ""
+    slices += f" over {batching.workers} workers" if batching.workers > 1 else ""
     return (
         f"{blueprint.job.name}: {splits} samples of {shapes} {purposes}\n"
         f"{blueprint.platform}, batches of {batching.size:,}{slices}, "

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from cnnctl.compiler.unrolling import is_pointwise
 from cnnctl.graph.dtypes import DType
 from cnnctl.graph.expr import Expr, evaluated_at, walk
-from cnnctl.graph.ops import Conv, Map, Op, Store
+from cnnctl.graph.ops import Conv, Exchange, Map, Op, Store
 from cnnctl.graph.tensor import Tensor
 
 # Costs are in vector instructions per element.
@@ -53,6 +53,8 @@ class _Policy:
         if isinstance(op, Map):
             for tensor, count in Counter(load.attr for load in op.loads).items():
                 yield tensor, count * math.prod(op.shape) / tensor.size
+        elif isinstance(op, Exchange):
+            yield from ((tensor, math.inf) for tensor in op.reads)
         else:
             first, second = (operand.attr for operand in op.operands)
             yield first, 1 if self.into_convolutions else math.inf
@@ -101,4 +103,4 @@ def _substituted(op: Op, formulas: dict[Tensor, Expr]) -> Op:
 
     if isinstance(op, Conv):
         return replace(op, operands=(change(op.operands[0]), change(op.operands[1])))
-    return op.rewritten(change) if formulas else op
+    return op.rewritten(change) if formulas and isinstance(op, Map) else op

@@ -56,6 +56,6 @@ class Layouts:
     def _beside_pool(self, plans: Sequence[Plan]) -> int:
         if (key := tuple(plans)) not in self._beside:
             own = {tensor for plan in plans for tensor in plan.persistent} - self._constants
-            scratch = max(self._backend.scratch_bytes(plan.launches) for plan in plans)
+            scratch = max(self._backend.scratch_bytes(plan.kernels) for plan in plans)
             self._beside[key] = sum(tensor.nbytes for tensor in own) + scratch
         return self._beside[key]

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from cnnctl.graph.expr import Expr
-from cnnctl.graph.ops import Conv, Map, Op
+from cnnctl.graph.ops import Conv, Exchange, Map, Op
 from cnnctl.graph.tensor import Tensor
 
 MAX_STORES = 8
@@ -37,7 +37,9 @@ def merged(ops: Sequence[Op], into_convolutions: bool) -> list[Op]:
 
 
 def _can_join(host: Op, op: Map, into_convolutions: bool) -> bool:
-    if host.shape != op.shape or len(host.stores) + len(op.stores) > MAX_STORES:
+    if isinstance(host, Exchange) or host.shape != op.shape:
+        return False
+    if len(host.stores) + len(op.stores) > MAX_STORES:
         return False
     if not {t.root for t in host.tensors}.isdisjoint(t.root for t in op.writes):
         return False

@@ -11,7 +11,7 @@ from cnnctl.backends.base import Algorithm, Backend, Launch
 from cnnctl.compiler.overwriting import in_place
 from cnnctl.compiler.pool import lifetimes, pack, side_by_side
 from cnnctl.compiler.recomputation import Recomputation
-from cnnctl.graph.ops import Conv, Op
+from cnnctl.graph.ops import Conv, Exchange, Op
 from cnnctl.graph.tensor import Tensor
 
 Choose = Callable[[Conv], Algorithm]  # by layer, pass and geometry alone, or a rerun could round otherwise
@@ -36,6 +36,11 @@ class Plan:
     @property
     def pool_bytes(self) -> int:
         return max((offset + tensor.nbytes for tensor, offset in self.offsets.items()), default=0)
+
+    @property
+    def kernels(self) -> list[Launch]:
+        """The launches that are the back end's to run."""
+        return [launch for launch in self.launches if not isinstance(launch.kernel, Exchange)]
 
     @property
     def persistent(self) -> set[Tensor]:
@@ -94,6 +99,8 @@ class Planner:
         return Plan(body * program.slices + finish, place(lifetimes(setup + body + finish, keep)), setup)
 
     def _lower(self, op: Op) -> list[Launch]:
+        if isinstance(op, Exchange):
+            return [Launch(op, op.tensors, op.writes, op.layer)]
         if op not in self._lowered:
             backend = self._backend
             launches = (

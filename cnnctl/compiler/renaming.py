@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import TypeVar
 
 from cnnctl.graph.expr import Expr, node
-from cnnctl.graph.ops import Conv, Map
+from cnnctl.graph.ops import Conv, Exchange, Map, Op
 from cnnctl.graph.tensor import Tensor
 
-AnyOp = TypeVar("AnyOp", Map, Conv, Map | Conv)
+AnyOp = TypeVar("AnyOp", Map, Conv, Map | Conv, Op)
 
 
 def renamed(op: AnyOp, names: Mapping[Tensor, Tensor]) -> AnyOp:
@@ -20,6 +20,9 @@ def renamed(op: AnyOp, names: Mapping[Tensor, Tensor]) -> AnyOp:
     }
     if not new:
         return op
+    if isinstance(op, Exchange):
+        sends, receives = (tuple((w, new.get(t, t)) for w, t in side) for side in (op.sends, op.receives))
+        return replace(op, sends=sends, receives=receives)
 
     def change(expr: Expr) -> Expr:
         moves = expr.op == "load" and expr.attr in new

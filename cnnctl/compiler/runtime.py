@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from cnnctl.backends.base import Address, Backend, Bytes, Executable
+from cnnctl.backends.base import Address, Backend, Bytes, Executable, Launch
 from cnnctl.compiler.plan import Plan
 from cnnctl.graph.tensor import Tensor
+
+Linker = Callable[[Sequence[Launch], Callable[[Tensor], Address]], Executable]
 
 
 class Runtime:
@@ -29,11 +31,12 @@ class Runtime:
         self._pool = backend.allocate(max(plan.pool_bytes for plan in plans))
         self._buffers = {t: backend.adopt(_as_bytes(t, values)) for t, values in (constants or {}).items()}
 
-    def link(self, plan: Plan) -> Executable:
+    def link(self, plan: Plan, linker: Linker | None = None) -> Executable:
+        """A plan with exchanges needs a `linker` that can reach the other workers."""
         address = functools.partial(self._address, offsets=plan.offsets)
         if plan.setup:
             self.backend.link(plan.setup, address).run()
-        return self.backend.link(plan.launches, address)
+        return (linker or self.backend.link)(plan.launches, address)
 
     def address(self, tensor: Tensor) -> Address:
         """Where the last plan that has this tensor keeps it."""

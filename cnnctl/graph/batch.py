@@ -24,6 +24,13 @@ class Batch:
     first_row: Tensor  # the place of row 0 in the whole batch, of which this may be a slice
     seed: Tensor
     step: Tensor
+    valid_by_worker: Tensor | None = None  # if batch norm takes in the slices of all workers
+
+    @property
+    def normalised_rows(self) -> Expr:
+        """How many rows a batch norm's statistics come from."""
+        each = self.valid_by_worker
+        return sum(map(each.at, range(1, each.size)), each.at(0)) if each else self.valid.at()
 
     def counts(self, row: Expr) -> Expr:
         return row < self.valid.at()

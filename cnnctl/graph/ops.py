@@ -1,4 +1,4 @@
-"""The two ops. A back end that runs them runs every network.
+"""The two ops that compute, and one that moves bytes. A back end that runs the two runs every network.
 
 Loads inside a formula may use any index expressions, so pooling windows, gathers and concatenation
 are maps too.
@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 from cnnctl.graph.dtypes import DType
 from cnnctl.graph.expr import Expr, node, rewrite, walk
@@ -192,7 +192,42 @@ class Conv:
         return replace(self, operands=(a, b), epilogue=self.epilogue.rewritten(change))
 
 
-Op = Map | Conv
+@dataclass(frozen=True, eq=False)
+class Exchange:
+    """Sends tensors to workers and receives others, each paired with that worker's number.
+
+    Between two workers, messages match in the order listed. An exchange that `waits` ends itself and all
+    before it. One that does not may touch only persistent tensors, as the pool would reuse others.
+    """
+
+    sends: tuple[tuple[int, Tensor], ...]
+    receives: tuple[tuple[int, Tensor], ...]
+    layer: str = ""
+    waits: bool = True
+
+    # It has no positions, so no map joins it, nothing is overwritten by it, and it is never run again.
+    shape: ClassVar[Shape] = (0,)
+    stores: ClassVar[tuple[Store, ...]] = ()
+    loads: ClassVar[Sequence[Expr]] = ()
+
+    @property
+    def reads(self) -> list[Tensor]:
+        return [tensor for _, tensor in self.sends]
+
+    @property
+    def writes(self) -> list[Tensor]:
+        return [tensor for _, tensor in self.receives]
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return self.reads + self.writes
+
+    def with_stores(self, stores: Sequence[Store]) -> Self:
+        assert not stores
+        return self
+
+
+Op = Map | Conv | Exchange
 
 
 def pruned(ops: Sequence[Op], keep: Collection[Tensor]) -> list[Op]:
@@ -201,7 +236,7 @@ def pruned(ops: Sequence[Op], keep: Collection[Tensor]) -> list[Op]:
     kept: list[Op] = []
     for op in reversed(ops):
         stores = [s for s in op.stores if s.target.root in needed or s.target.root.persistent]
-        if stores:
+        if stores or isinstance(op, Exchange):
             kept.append(op if len(stores) == len(op.stores) else op.with_stores(stores))
             needed.update(tensor.root for tensor in kept[-1].reads)
     return kept[::-1]

@@ -13,6 +13,7 @@ from pydantic import ByteSize, Field, ValidationInfo, field_validator, model_val
 
 from cnnctl.data.spec import DataSpec
 from cnnctl.job.outputs import MAX_OUTPUTS, OutputSpec, fitting, with_task_and_loss
+from cnnctl.job.parallel import ParallelSpec
 from cnnctl.job.train import TrainSpec
 from cnnctl.job.tune import TuneSpec
 from cnnctl.job.zoo import zoo_entry, zoo_names
@@ -131,6 +132,7 @@ class Job(Spec):
     threads: Literal["auto"] | Annotated[int, Field(gt=0, le=4096)] = "auto"
     memory: MemorySpec = MemorySpec.model_validate({})
     tune: TuneSpec = TuneSpec.model_validate({})
+    parallel: ParallelSpec = ParallelSpec.model_validate({})
     data: DataSpec
     model: ModelSpec
     task: Task | None = Field(None, description="What the output means. By default, what the loss is for.")

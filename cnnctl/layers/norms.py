@@ -7,6 +7,7 @@ from typing import Literal
 from pydantic import Field
 
 from cnnctl.graph.builder import Graph
+from cnnctl.graph.collectives import pooled_moments
 from cnnctl.graph.expr import const, indices
 from cnnctl.graph.maths import clamp, exp, log, maximum, sqrt, where
 from cnnctl.graph.moments import moments
@@ -49,6 +50,7 @@ class BatchNorm(Norm):
         )
         if net.training and any(net.owner(self).multipliers(role)[0] for role in self.roles):
             mean, variance = moments(net.graph, x, (channels,), net.batch.valid)
+            mean, variance = pooled_moments(net.graph, net.batch, mean, variance)
             self._track(net, running, (mean, variance), x.shape[1] * x.shape[2])
         scale = net.graph.map(lambda v, w: w / sqrt(v + self.eps), variance, weight)
         return net.graph.map(lambda x, m, s, b: (x - m) * s + b, x, mean, scale, bias)
@@ -57,7 +59,7 @@ class BatchNorm(Norm):
         self, net: Builder, running: tuple[Tensor, Tensor], seen: tuple[Tensor, Tensor], area: int
     ) -> None:
         old_mean, old_variance, mean, variance = (t.over(t.shape) for t in (*running, *seen))
-        count = net.batch.valid.at().to(mean.dtype) * area
+        count = net.batch.normalised_rows.to(mean.dtype) * area
         unbiased = variance * (count / maximum(count - 1, 1))
         new_mean = old_mean + self.momentum * (mean - old_mean)
         new_variance = old_variance + self.momentum * (unbiased - old_variance)

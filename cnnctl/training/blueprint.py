@@ -29,10 +29,11 @@ class Shortage(InputError):
 class Blueprint:
     """The step, and the inference that takes turns with it in one pool."""
 
-    def __init__(self, job: Job, data: Data, backend: Backend) -> None:
+    def __init__(self, job: Job, data: Data, backend: Backend, rank: int = 0) -> None:
+        """If the job has several workers, this is the blueprint of the one numbered `rank`."""
         self.job, self.data, self.backend = job, data, backend
         self.precision = precision_for(job, backend, data.preprocessing.size)
-        self.step = Step(job, data, backend, self.precision)
+        self.step = Step(job, data, backend, self.precision, rank)
         self.batching = self.step.feed.batching
         self.inference = Inference(
             job, data.signature, self.batching.rows, backend, self.precision, self.step.state.weights

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from cnnctl.errors import InputError
 from cnnctl.graph.batch import Batch
 from cnnctl.graph.builder import Graph, Precision
 from cnnctl.graph.dtypes import DType
-from cnnctl.graph.expr import Expr
+from cnnctl.graph.expr import Expr, indices
 from cnnctl.graph.maths import clamp, where
 from cnnctl.graph.tensor import Tensor
 from cnnctl.job.train import TrainSpec
@@ -45,6 +46,8 @@ class Batching:
     samples: int
     size: int
     rows: int
+    workers: int = 1  # that take so many rows each, side by side
+    rank: int = 0  # which of them this is
 
     @classmethod
     def of(cls, train: TrainSpec, samples: int, sample_values: int | None = None) -> Self:
@@ -57,9 +60,22 @@ class Batching:
             )
         return cls(samples, size, min(rows, size))
 
+    def shared(self, workers: int, rank: int) -> Self:
+        if self.size < workers:
+            raise InputError(
+                f"batches of {self.size} cannot be divided among {workers} workers. train.batch_size is the "
+                "total over all of them: raise it, or use fewer."
+            )
+        return replace(self, rows=min(self.rows, math.ceil(self.size / workers)), workers=workers, rank=rank)
+
+    @property
+    def stride(self) -> int:
+        """From one of a worker's slices to its next."""
+        return self.rows * self.workers
+
     @property
     def slices(self) -> int:
-        return math.ceil(self.size / self.rows)
+        return math.ceil(self.size / self.stride)
 
     @property
     def steps(self) -> int:
@@ -73,7 +89,7 @@ class Feed:
     def __init__(self, batching: Batching, precision: Precision) -> None:
         self.batching = batching
         self.capacity = max(1, min(FEED_STEPS, FEED_SAMPLES // batching.size))
-        width = batching.slices * batching.rows
+        width = batching.slices * batching.stride
         self.samples = Tensor((self.capacity, width), DType.int32, "feed.samples", persistent=True)
         self.counts = Tensor((self.capacity,), DType.int32, "feed.counts", persistent=True)
         self.rates = Tensor((self.capacity,), precision.real, "feed.rates", persistent=True)
@@ -98,12 +114,20 @@ class Feed:
         """From a mean over samples to one over their shares, whose sum only the last slice completes."""
         return per_share(self.count.to(self.batch_shares.dtype), self.batch_shares.at())
 
+    def pool_statistics(self) -> None:
+        """Have batch norms that are built from now on take in all workers' rows."""
+        each = Tensor((self.batching.workers,), DType.int32, "valid_by_worker", persistent=True)
+        self.batch = replace(self.batch, valid_by_worker=each)
+
     def sample_of_row(self, row: Expr) -> Expr:
         return self.samples.at(self.line.at(), self.batch.first_row.at() + row)
 
     def start_slice(self, graph: Graph) -> None:
         remaining = self.count - self.batch.first_row.at()
         graph.assign({self.batch.valid: clamp(remaining, 0, self.batching.rows)})
+        if each := self.batch.valid_by_worker:
+            ahead = (indices(each.shape)[0].to(DType.int32) - self.batching.rank) * self.batching.rows
+            graph.assign({each: clamp(remaining - ahead, 0, self.batching.rows)})
 
     def end_slice(self, graph: Graph, loss: Expr, shares: Expr) -> None:
         first_row = self.batch.first_row
@@ -111,13 +135,13 @@ class Feed:
             {
                 self.batch_loss: self.earlier(self.batch_loss.at()) + loss,
                 self.batch_shares: self.earlier(self.batch_shares.at()) + shares,
-                first_row: (first_row.at() + self.batching.rows) % self.samples.shape[1],
+                first_row: (first_row.at() + self.batching.stride) % self.samples.shape[1],
             }
         )
 
     def earlier(self, total: Expr) -> Expr:
         """The part of a running total that comes from this batch's earlier slices."""
-        return where(self.batch.first_row.at() > 0, total, 0)
+        return where(self.batch.first_row.at() >= self.batching.stride, total, 0)
 
     def end_step(self, graph: Graph) -> None:
         loss, step, diverged = self.batch_loss.at() * self.reweighting, self.batch.step, self.diverged.at()

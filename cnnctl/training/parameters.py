@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import math
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -71,6 +72,17 @@ class Group:
 
     def of(self, buffer: Tensor) -> Tensor:
         return buffer.view(self.shape, self.start)
+
+    @property
+    def stop(self) -> int:
+        return self.start + math.prod(self.shape)
+
+    def within(self, span: range) -> Group | None:
+        """The part of it that lies there. No span may cut a matrix."""
+        start, stop = max(self.start, span.start), min(self.stop, span.stop)
+        if start >= stop:
+            return None
+        return self if self.matrix else replace(self, start=start, shape=(stop - start,))
 
 
 def trained_parameters(network: Network) -> list[Parameter]:

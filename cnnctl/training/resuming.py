@@ -67,6 +67,8 @@ def resumption_notes(record: Record, blueprint: Blueprint) -> Iterator[str]:
     elif recorded_choices(record, blueprint) not in ({}, blueprint.choices):
         yield "Some of the run's algorithms are ruled out now, so its bits may differ from an unbroken run's."
     before = parse_job(record.job)
+    if before.parallel.arithmetic != job.parallel.arithmetic:
+        yield "The run had other workers, so its bits may differ from an unbroken run's."
     if before.train.epochs != job.train.epochs:
         places = (progress.epoch * steps + progress.batch, job.train.epochs * steps - 1)
         now, last = (learning_rates(job, steps, place, 1)[0] for place in places)

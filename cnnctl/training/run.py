@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from cnnctl.backends.base import Backend
 from cnnctl.data import Samples, SplitRow, download, load_data
 from cnnctl.job import Job, dump_job
 from cnnctl.tasks.scoring import Batch
@@ -43,15 +44,17 @@ class Run:
 Reporter = Callable[[Run, Blueprint, Iterable[Batch]], bytes]  # given the best outputs on validation data
 
 
-def prepare(job: Job, watcher: Watcher) -> tuple[Blueprint, Arrays]:
+def prepare(
+    job: Job, watcher: Watcher, backend: Backend | None = None, rank: int = 0
+) -> tuple[Blueprint, Arrays]:
     """The blueprint and the weights that the job gives. Every mistake in job or data shows here."""
-    backend, pretrained = backend_for(job), read_pretrained(job, watcher)
+    backend, pretrained = backend or backend_for(job), read_pretrained(job, watcher)
     download(job.data, watcher.downloaded)
     data = load_data(job.data, expected_by(pretrained), watcher.decoded, job.targets)
     for note in data.notes:
         watcher.note(note)
     require_validation(job.train, data)
-    blueprint = Blueprint(job, data, backend)
+    blueprint = Blueprint(job, data, backend, rank)
     if pretrained is None:
         return blueprint, {}
     matched = match(pretrained, blueprint.step.network, data.signature, job)
@@ -59,8 +62,16 @@ def prepare(job: Job, watcher: Watcher) -> tuple[Blueprint, Arrays]:
     return blueprint, matched.tensors
 
 
-def run_job(job: Job, out: Path | None, resume: bool, watcher: Watcher, reporter: Reporter) -> Run:
-    blueprint, weights = prepare(job, watcher)
+def run_job(
+    job: Job,
+    out: Path | None,
+    resume: bool,
+    watcher: Watcher,
+    reporter: Reporter,
+    backend: Backend | None = None,
+    trainer_for: Callable[[Blueprint], Trainer] = Trainer,
+) -> Run:
+    blueprint, weights = prepare(job, watcher, backend)
     blueprint.require_room()
     with claim(out, job.name, resume) as folder:
         checkpoint = _checkpoint_to_resume(folder, blueprint, watcher)
@@ -70,16 +81,16 @@ def run_job(job: Job, out: Path | None, resume: bool, watcher: Watcher, reporter
             blueprint = settled(blueprint, recorded, watcher)
             _set_up(folder, blueprint)
             watcher.started(blueprint, folder.path)
-            trainer = _trainer(blueprint, checkpoint, weights, watcher)
+            trainer = _trainer(trainer_for(blueprint), checkpoint, weights, watcher)
             del checkpoint, weights  # the device has them now
             progress = Loop(trainer, new_record(blueprint, progress), folder, watcher).run()
             del trainer  # or its pool would still be held while the best checkpoint is read
         if blueprint.data.test and not folder.test.exists():
-            _score_test(Trainer(blueprint), folder)
+            _score_test(trainer_for(blueprint), folder)
         test = json.loads(folder.test.read_bytes()) if blueprint.data.test else None
         run = Run(folder.path, str(ending(progress, job.train)), progress.best_epoch, folder.history(), test)
         if not folder.report.exists():
-            outputs = _best_outputs(Trainer(blueprint), folder, blueprint.data.val)
+            outputs = _best_outputs(trainer_for(blueprint), folder, blueprint.data.val)
             write_file(folder.report, reporter(run, blueprint, outputs))
         return run
 
@@ -109,14 +120,11 @@ def _set_up(folder: RunFolder, blueprint: Blueprint) -> None:
             outdated.unlink(missing_ok=True)
 
 
-def _trainer(
-    blueprint: Blueprint, checkpoint: Checkpoint | None, weights: Arrays, watcher: Watcher
-) -> Trainer:
-    trainer = Trainer(blueprint)
+def _trainer(trainer: Trainer, checkpoint: Checkpoint | None, weights: Arrays, watcher: Watcher) -> Trainer:
     if checkpoint is None:
         trainer.start(weights)
         return trainer
-    for note in resumption_notes(checkpoint.record, blueprint):
+    for note in resumption_notes(checkpoint.record, trainer.blueprint):
         watcher.note(note)
     progress = checkpoint.record.progress
     trainer.restore(checkpoint.tensors, progress.step, progress.loss_sum)

@@ -16,6 +16,7 @@ from cnnctl.compiler.plan import Program
 from cnnctl.data import Data, Fields, assemble, for_device
 from cnnctl.errors import InputError
 from cnnctl.graph.builder import Graph, Precision
+from cnnctl.graph.collectives import summed
 from cnnctl.graph.dtypes import DType
 from cnnctl.graph.maths import where
 from cnnctl.graph.ops import Op
@@ -24,6 +25,7 @@ from cnnctl.job import Job
 from cnnctl.layers import Loss, build_network, flatten
 from cnnctl.layers.norms import BatchNorm
 from cnnctl.training.feed import Batching, Feed, per_share
+from cnnctl.training.parallel.sharing import Sharing
 from cnnctl.training.parameters import tensors_by_name
 from cnnctl.training.update import State, record_update
 
@@ -37,10 +39,12 @@ def whole_batch_norm(job: Job) -> str | None:
     return next(learning, None) if job.train.batch_size == "full" else None
 
 
-def _batching(job: Job, data: Data) -> Batching:
+def _batching(job: Job, data: Data, rank: int) -> Batching:
     values = sum(math.prod(rule.shape) for rule in data.signature.inputs.values())
     norm = whole_batch_norm(job)
-    batching = Batching.of(job.train, len(data.epoch), None if norm else values)
+    batching = Batching.of(job.train, len(data.epoch), None if norm else values).shared(
+        job.parallel.workers, rank
+    )
     if norm and batching.slices > 1:
         raise InputError(
             f"batch_size: full cannot be exact in slices, as {norm!r} normalises over the batch. Remove "
@@ -52,8 +56,10 @@ def _batching(job: Job, data: Data) -> Batching:
 class Step:
     """A description only: nothing here is allocated or compiled."""
 
-    def __init__(self, job: Job, data: Data, backend: Backend, precision: Precision) -> None:
-        self.feed = Feed(_batching(job, data), precision)
+    def __init__(self, job: Job, data: Data, backend: Backend, precision: Precision, rank: int = 0) -> None:
+        self.feed = Feed(_batching(job, data, rank), precision)
+        if job.parallel.in_step and (job.parallel.batch_norm == "all" or whole_batch_norm(job)):
+            self.feed.pool_statistics()
         self.constants: dict[Tensor, NDArray[Any]] = {}  # the data set, and what follows from it
         self._precision = precision
 
@@ -110,12 +116,16 @@ class Step:
         if len(terms) == 1:
             ((weight, total, shares),) = terms
             return graph.map(lambda total: total * weight, total), shares
-        if self.feed.batching.slices > 1 and any(shares for *_, shares in terms):
+        if (self.feed.batching.slices > 1 or job.parallel.loose) and any(shares for *_, shares in terms):
             raise InputError(
                 "with several outputs, a loss with class weights or masks needs its whole batch at once. "
-                "Remove train.micro_batch, and give train.batch_size a number that fits."
+                "Remove train.micro_batch and parallel.mode, and give train.batch_size a number that fits."
             )
-        rows = self.feed.batch.valid.at().to(graph.precision.real)
+        if job.parallel.in_step:
+            terms = [
+                (weight, total, s and summed(graph, s, job.parallel.workers)) for weight, total, s in terms
+            ]
+        rows = self.feed.count.to(graph.precision.real)
         first, *rest = (
             weight * total.at() * (per_share(rows, shares.at()) if shares else 1)
             for weight, total, shares in terms
@@ -158,13 +168,15 @@ class Step:
             self.feed.start_slice(body)
         body.ops += passes
         with body.within("update"), finish.within("update"):
-            total = self._accumulate(body) if slices > 1 else self.gradients
+            total = self._accumulate(body) if slices > 1 or job.parallel.loose else self.gradients
             self.feed.end_slice(
                 body, loss_sum.at(), (shares or self.feed.batch.valid).at().to(loss_sum.dtype)
             )
-            record_update(finish, job, self.feed, self.state, total, reweighted=shares is not None)
+            self.sharing, reweighted = Sharing(job, self.feed, self.state, total), shares is not None
+            portion = self.sharing.before_update(body, finish, reweighted)
+            record_update(finish, job, self.feed, self.state, total, reweighted, portion)
             self.feed.end_step(finish)
-        return Program(body.ops, finish.ops, slices)
+        return self.sharing.after_update(Program(body.ops, finish.ops, slices))
 
     def _accumulate(self, graph: Graph) -> Tensor:
         """A short batch leaves some slices with no valid row, and their gradient need not be finite."""

@@ -22,7 +22,8 @@ def time_steps(trainer: Trainer, count: int) -> float:
 
 
 def steps_per_round(trainer: Trainer, step_seconds: float, within: float = ROUND_SECONDS) -> int:
-    return max(1, min(trainer.feed.capacity, int(min(within, ROUND_SECONDS) / max(step_seconds, 1e-9))))
+    affordable = int(min(within, ROUND_SECONDS) / max(step_seconds, 1e-9))
+    return min(trainer.feed.capacity, max(trainer.fewest_steps, affordable))
 
 
 def step_seconds(trainer: Trainer, rounds: int = 7) -> float:

@@ -39,6 +39,8 @@ class Snapshot:
 class Trainer:
     """Call `start` or `restore` before the first step."""
 
+    fewest_steps = 1  # that one call of `run` is worth making for
+
     def __init__(self, blueprint: Blueprint, rivals: Sequence[Plan] = ()) -> None:
         """`rivals` are other plans of the same step, which the pool must hold too."""
         step = blueprint.step

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from cnnctl.graph.builder import Graph
 from cnnctl.graph.dtypes import DType
 from cnnctl.graph.expr import Expr, Value
@@ -23,6 +25,8 @@ class State:
         self.values = self.whole.buffer("values", real)
         self.averages = self.whole.buffer("averages", real) if job.train.ema else None
         self.history = {name: self.trained.buffer(name, real) for name in job.optimizer.history}
+        self.groups = list(groups(self.trained, matrices_apart=isinstance(job.optimizer, MatrixOptimizer)))
+        self.statistics = network.statistics
 
     @property
     def weights(self) -> Tensor:
@@ -36,11 +40,26 @@ class State:
         return {"": (self.whole, self.weights), **own, **history}
 
 
+class Portion(NamedTuple):
+    """What one of several workers updates."""
+
+    groups: list[Group]
+    squares: Tensor | None  # of all workers' gradients, summed, where clipping needs it
+
+
 def record_update(
-    graph: Graph, job: Job, feed: Feed, state: State, gradients: Tensor, reweighted: bool
+    graph: Graph,
+    job: Job,
+    feed: Feed,
+    state: State,
+    gradients: Tensor,
+    reweighted: bool,
+    portion: Portion | None = None,
 ) -> None:
     step = feed.batch.step.at()
-    scale = _gradient_scale(graph, job, feed.reweighting if reweighted else 1, gradients)
+    scale = _gradient_scale(
+        graph, job, feed.reweighting if reweighted else 1, gradients, portion.squares if portion else None
+    )
 
     def averaged(group: Group, new: Expr) -> dict[Tensor, Expr]:
         if not (state.averages and job.train.ema):
@@ -49,7 +68,7 @@ def record_update(
         return {average: _moving_average(_element(average), new, job.train.ema, step)}
 
     optimizer = job.optimizer
-    for group in groups(state.trained, matrices_apart=isinstance(optimizer, MatrixOptimizer)):
+    for group in (portion or state).groups:
         values, rate = group.of(state.values), feed.rate * group.lr_mult
         history = {name: group.of(buffer) for name, buffer in state.history.items()}
         old = {name: _element(tensor) for name, tensor in history.items()}
@@ -68,12 +87,12 @@ def record_update(
         graph.assign(averaged(untrained, _element(untrained.of(state.values))))
 
 
-def _gradient_scale(graph: Graph, job: Job, scale: Value, gradients: Tensor) -> Value:
+def _gradient_scale(graph: Graph, job: Job, scale: Value, gradients: Tensor, squares: Tensor | None) -> Value:
     """Clipping follows PyTorch's clip_grad_norm_."""
     limit = job.train.clip_norm
     if limit is None:
         return scale
-    squares = graph.sum(lambda g: g * g, gradients)
+    squares = squares or graph.sum(lambda g: g * g, gradients)
     return graph.map(lambda s: scale * minimum(limit / (sqrt(s) * scale + 1e-6), 1), squares).at()
 
 

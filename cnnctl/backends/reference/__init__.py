@@ -12,13 +12,13 @@ from cnnctl.backends.base import Address, Algorithm, Launch
 from cnnctl.backends.host import HostBackend
 from cnnctl.backends.reference.evaluate import Arrays, run_op
 from cnnctl.graph.dtypes import DType
-from cnnctl.graph.ops import Conv, Map, Op
+from cnnctl.graph.ops import Conv, Map
 from cnnctl.graph.tensor import Tensor
 
 
 @dataclass
 class Interpreter:
-    calls: list[tuple[Op, Arrays]]
+    calls: list[tuple[Map | Conv, Arrays]]
 
     def run(self, count: int = 1) -> None:
         for _ in range(count):

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from cnnctl.graph.dtypes import DType, is_float
 from cnnctl.graph.expr import Expr, walk
-from cnnctl.graph.ops import Conv, Geometry, Map, Op, Pass
+from cnnctl.graph.ops import Conv, Geometry, Map, Pass
 from cnnctl.graph.tensor import Shape, Tensor
 
 Array = NDArray[Any]
@@ -34,7 +34,7 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
 # fmt: on
 
 
-def run_op(op: Op, arrays: Arrays) -> None:
+def run_op(op: Map | Conv, arrays: Arrays) -> None:
     with np.errstate(all="ignore"):  # the side of a select that is not chosen may overflow
         if isinstance(op, Map):
             _run_map(op, arrays)
@@ -56,6 +56,8 @@ def evaluate(roots: Sequence[Expr], shape: Shape, arrays: Arrays, result: Array 
             value = grid[expr.attr]
         elif expr.op in ("const", "result"):
             value = expr.attr if expr.op == "const" else result
+        elif expr.op == "bitcast":
+            value = args[0].astype(expr.args[0].dtype.name).view(expr.dtype.name)
         else:
             value = PRIMITIVES[expr.op](*args)
         held_as = "float64" if is_float(expr.dtype) else "int64" if expr.dtype is DType.index else None

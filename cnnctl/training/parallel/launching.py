@@ -1,0 +1,119 @@
+"""Starts workers on this machine. The caller leads them from outside, so it outlives any failure."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import psutil
+
+from cnnctl.errors import InputError, RunError
+from cnnctl.training.blueprint import Blueprint
+from cnnctl.training.parallel.remote import START_SECONDS, TICK_SECONDS, Command, Reply
+
+GRACE_SECONDS = 5  # for workers to leave by themselves
+
+
+REMEDY = 'In cnnctl\'s folder, run pip install ".[mpi]"'
+# mpiexec would take these for a cluster's allotment, and leave the machine.
+SCHEDULERS = ("SLURM_", "PMI_", "PMIX_", "OMPI_COMM_", "PBS_", "LSB_", "PE_HOSTFILE")
+
+
+def require_mpi4py() -> None:
+    if not importlib.util.find_spec("mpi4py"):
+        raise InputError(f"several workers need mpi4py, which is not installed. {REMEDY}")
+
+
+class Launcher(contextlib.ExitStack):
+    """Leaving it ends every process that it started."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        require_mpi4py()
+        places = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
+        if not (mpiexec := shutil.which("mpiexec", path=places)):
+            raise InputError(f"parallel.workers needs mpiexec, which is not on the PATH. {REMEDY}")
+        self._mpiexec, self._busy = mpiexec, True
+        self._family: set[psutil.Process] = set()
+
+    def connect(self, blueprint: Blueprint) -> Callable[[Command], Reply]:
+        folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="cnnctl-")))  # ours alone
+        self._log, self._timeout = folder / "log", blueprint.job.parallel.timeout
+        with socket.socket(socket.AF_UNIX) as listener:
+            listener.bind(str(folder / "socket"))
+            listener.listen()
+            self._start(blueprint.job.parallel.workers, folder / "socket")
+            self._await(Connection(os.dup(listener.fileno())), START_SECONDS)
+            self._connection = self.enter_context(Connection(listener.accept()[0].detach()))
+        self._family.update(self._process.children(recursive=True))
+        return self._send
+
+    def _start(self, workers: int, address: Path) -> None:
+        """In a session of their own, as Ctrl-C is for the leader to act on."""
+        environment = {key: value for key, value in os.environ.items() if not key.startswith(SCHEDULERS)}
+        environment["PYTHONPATH"] = os.pathsep.join(sys.path)
+        command = [self._mpiexec, "-n", str(workers), sys.executable, "-P", "-m", str(__package__), address]
+        with self._log.open("wb") as log:
+            self._process = psutil.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=environment,
+                start_new_session=True,
+            )
+        self.callback(self._end)
+
+    def _send(self, command: Command) -> Reply:
+        self._busy, starting = True, command.name in ("join", "link")
+        try:
+            self._connection.send(command)
+            self._await(self._connection, START_SECONDS if starting else self._timeout + GRACE_SECONDS)
+            reply: Reply = self._connection.recv()
+        except (EOFError, OSError):
+            raise self._failure() from None
+        self._busy = False
+        return reply
+
+    def _await(self, connection: Connection, seconds: float) -> None:
+        for _ in range(int(seconds / TICK_SECONDS)):
+            if connection.poll(TICK_SECONDS):
+                return
+            if self._process.poll() is not None:
+                raise self._failure()
+        raise RunError(
+            f"no worker has answered for {seconds:g} s. If they are only slow, raise parallel.timeout."
+        )
+
+    def _failure(self) -> RunError:
+        """In a worker's own words, or else in mpiexec's."""
+        with contextlib.suppress(psutil.TimeoutExpired):
+            self._process.wait(GRACE_SECONDS)
+        log = self._log.read_text(errors="replace")
+        if own := re.search(r"^Error: (worker .*(?:\nTraceback.*(?:\n .*)*)?)", log, re.MULTILINE):
+            return RunError(f"{own[1]}\nThe job has ended. --resume continues from its last checkpoint.")
+        lines = [line for line in (line.strip("=- ") for line in log.splitlines()) if line]
+        said = "".join(f"\n  {line}" for line in lines[-12:])
+        return RunError(f"a worker died. --resume continues from the last checkpoint. mpiexec said:{said}")
+
+    def _end(self) -> None:
+        """The connection is closed by now, which dismisses the workers that still listen."""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self._family.update([self._process, *self._process.children(recursive=True)])
+        with contextlib.suppress(psutil.TimeoutExpired):
+            self._process.wait(0 if self._busy else GRACE_SECONDS)
+        for process in self._family:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        self._process.wait()

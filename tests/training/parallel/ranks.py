@@ -1,0 +1,33 @@
+"""A script for mpiexec. It trains several runs in turn, so that the tests start few processes."""
+
+import json
+import signal
+import sys
+import time
+from pathlib import Path
+
+import cnnctl
+from cnnctl.training.parallel import sharing
+from cnnctl.training.parallel.server import AsyncReplica
+from cnnctl.training.signals import Interrupted
+from tests.runs import Stopper
+
+sharing.SMALLEST_BUCKET = 128  # so that a tiny network has several
+compute = AsyncReplica._compute
+
+
+def compute_slowly(replica, work):
+    """Worker 1 dawdles, and all note how many updates each gradient will have missed."""
+    time.sleep(0.05 * (replica.crew.rank == 1))
+    with Path(f"missed-{replica.spec.staleness}-{replica.crew.rank}").open("a") as file:
+        print(work.step - work.version, file=file)
+    return compute(replica, work)
+
+
+AsyncReplica._compute = compute_slowly
+for job, overrides, out, stop_after in json.loads(sys.argv[1]):
+    watcher = Stopper(stop_after, signal.SIGTERM) if stop_after else None
+    try:
+        cnnctl.train(job, overrides, out=out, resume=True, watcher=watcher)
+    except (Interrupted, SystemExit):  # rank 0's way to stop, and the others'
+        assert stop_after
