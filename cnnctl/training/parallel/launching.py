@@ -63,7 +63,16 @@ class Launcher(contextlib.ExitStack):
         """In a session of their own, as Ctrl-C is for the leader to act on."""
         environment = {key: value for key, value in os.environ.items() if not key.startswith(SCHEDULERS)}
         environment["PYTHONPATH"] = os.pathsep.join(sys.path)
-        command = [self._mpiexec, "-n", str(workers), sys.executable, "-P", "-m", str(__package__), address]
+        command = [
+            self._mpiexec,
+            "-n",
+            str(workers),
+            sys.executable,
+            "-P",
+            "-m",
+            str(__package__),
+            str(address),
+        ]
         with self._log.open("wb") as log:
             self._process = psutil.Popen(
                 command,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import time
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
@@ -66,7 +67,7 @@ class Stretches:
         transfer.start()
         self._pending.append(transfer)
         arrived = functools.partial(MPI.Request.Testall, [r for t in self._pending for r in t.requests])
-        if not (arrived() or not transfer.waits):
+        if not arrived() and transfer.waits:
             with self._crew.watched():
                 self._crew.poll(arrived)
         while transfer.waits and self._pending:
@@ -84,6 +85,8 @@ class Transfer:
             *(world.Recv_init(incoming[t][1], worker, tag) for worker, tag, t in _tagged(exchange.receives)),
             *(world.Send_init(outgoing[t][1], worker, tag) for worker, tag, t in _tagged(exchange.sends)),
         ]
+        for request in self.requests:
+            weakref.finalize(self, request.free)
         staged = not isinstance(backend, HostBackend)
         self._fetched, self._stored = (list(each.values()) if staged else [] for each in (outgoing, incoming))
 

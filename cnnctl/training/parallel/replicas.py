@@ -98,4 +98,5 @@ class PeriodicReplica(Replica):
     def _mean(self, own: NDArray[Any]) -> NDArray[Any]:
         with self.crew.meeting():
             self.crew.world.Allreduce(MPI.IN_PLACE, own)
-        return own / self.crew.size
+        own /= self.crew.size
+        return own
