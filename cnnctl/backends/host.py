@@ -20,8 +20,10 @@ def usable_cores() -> int:
 class HostBackend(Backend):
     """Buffers are NumPy byte arrays."""
 
+    tenants = 1  # the workers on this machine, which each count on as much of its memory
+
     def free_bytes(self) -> int:
-        return int(min(psutil.virtual_memory().available, memory_left()))
+        return int(min(psutil.virtual_memory().available, memory_left())) // self.tenants
 
     def allocate(self, nbytes: int) -> Bytes:
         # NumPy asks the system for huge pages on large arrays, which spares the kernels TLB misses.

@@ -47,7 +47,7 @@ class ReferenceBackend(HostBackend):
         return [Launch(op, op.tensors, op.writes, op.layer)]
 
     def link(self, launches: Sequence[Launch], address: Callable[[Tensor], Address]) -> Interpreter:
-        def bound(launch: Launch) -> tuple[Op, Arrays]:
+        def bound(launch: Launch) -> tuple[Map | Conv, Arrays]:
             arrays = (np.ndarray(t.shape, t.dtype.name, *address(t)) for t in launch.tensors)
             return launch.kernel, dict(zip(launch.kernel.tensors, arrays))
 

@@ -42,7 +42,8 @@ class Crew:
         host, cards = socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES")
         seats = self.all_of((host, cores, cards))
         sharing = sum(h == host and not cores.isdisjoint(c) for h, c, _ in seats)
-        return Seat(sharing, sum((h, c) == (host, cards) for h, _, c in seats[: self.rank]))
+        tenants = sum(h == host for h, _, _ in seats)
+        return Seat(tenants, sharing, sum((h, c) == (host, cards) for h, _, c in seats[: self.rank]))
 
     def broadcast(self, value: Any) -> Any:
         """Worker 0's."""

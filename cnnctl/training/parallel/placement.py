@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from cnnctl.backends.base import Backend
 from cnnctl.backends.devices import automatic_choice, open_backend
-from cnnctl.backends.host import usable_cores
+from cnnctl.backends.host import HostBackend, usable_cores
 from cnnctl.job import Job
 from cnnctl.training.watcher import Watcher
 
@@ -36,8 +36,13 @@ def allotted() -> Allotment:
 class Seat:
     """A worker's place among those on its machine."""
 
-    sharing_cores: int  # how many workers may run on its cores
+    tenants: int  # how many workers the machine has
+    sharing_cores: int  # how many of them may run on its cores
     card: int  # its number among the workers that see the same cards
+
+    @classmethod
+    def first_of(cls, workers: int) -> Seat:
+        return cls(workers, workers, 0)
 
     @property
     def crowded(self) -> bool:
@@ -52,7 +57,10 @@ class Seat:
         kind, _, number = device.partition(":")
         if kind in ("cuda", "opencl") and ":" not in job.device:
             device = f"{kind}:{int(number or 0) + self.card}"
-        return open_backend(device, self.threads(job))
+        backend = open_backend(device, self.threads(job))
+        if isinstance(backend, HostBackend):
+            backend.tenants = self.tenants
+        return backend
 
 
 def one_share(job: Job, watcher: Watcher) -> Job:
@@ -65,7 +73,7 @@ def one_share(job: Job, watcher: Watcher) -> Job:
         size = math.ceil(train.batch_size / workers)
         micro = train.micro_batch and min(train.micro_batch, size)
         train = train.model_copy(update={"batch_size": size, "micro_batch": micro})
-    alone = {"train": train, "threads": Seat(workers, 0).threads(job)}
+    alone = {"train": train, "threads": Seat.first_of(workers).threads(job)}
     return with_workers(job, 1).model_copy(update=alone)
 
 

@@ -26,7 +26,7 @@ def run_on_workers(job: Job, out: Path | None, resume: bool, watcher: Watcher, r
     if job.parallel.workers == 1:
         return lead()
     with Launcher() as launcher:
-        return lead(Seat(job.parallel.workers, 0).backend(job), Workers(launcher.connect).trainer)
+        return lead(Seat.first_of(job.parallel.workers).backend(job), Workers(launcher.connect).trainer)
 
 
 def _as_a_rank(job: Job, lead: Callable[..., Run]) -> Run:

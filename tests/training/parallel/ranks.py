@@ -17,10 +17,17 @@ compute = AsyncReplica._compute
 
 
 def compute_slowly(replica, work):
-    """Worker 1 dawdles, and all note how many updates each gradient will have missed."""
-    time.sleep(0.05 * (replica.crew.rank == 1))
-    with Path(f"missed-{replica.spec.staleness}-{replica.crew.rank}").open("a") as file:
+    """Notes how many updates each gradient will have missed.
+
+    Worker 1 holds on to its first share until the others have gone as far as they may, and a while longer.
+    """
+    staleness, crew = replica.spec.staleness, replica.crew
+    log = Path(f"missed-{staleness}")
+    with log.open("a") as file:
         print(work.step - work.version, file=file)
+    if crew.rank == 1 and work.step == 0:
+        crew.poll(lambda: len(log.read_text().split()) >= crew.size * (staleness + 1))
+        time.sleep(0.3)
     return compute(replica, work)
 
 

@@ -32,6 +32,7 @@ model:
     - {type: conv, name: twice, channels: 4, lr_mult: 0.5}
     - {type: dropout, rate: 0.1}
     - {type: conv, channels: 4, share: twice}
+    - {type: dense, name: aside, units: classes}
     - {type: dense, name: head, units: classes}
 loss: {weights: [1, 2, 4]}
 optimizer: {type: sgd, lr: 0.1, momentum: 0.9, weight_decay: 0.01}
@@ -40,6 +41,8 @@ train: {epochs: 2, batch_size: 11, ema: 0.9, clip_norm: 0.5, checkpoint_every: 1
 """
 ALL, CPU = ["parallel.batch_norm=all"], ["device=cpu"]
 FROZEN = ["model.lr_mult={norm: 0}"]  # so that no sample's gradient depends on another sample
+HEADS = ["loss=null", "outputs={head: {loss: {weights: [1, 2, 4]}, label: y}, aside: {label: y}}"]
+MUON = ["optimizer={type: muon, lr: 0.02}"]
 LOOSE = [*FROZEN, "train.checkpoint_every=300"]
 LINEAR = [*LOOSE, "train.clip_norm=null", "loss.weights=null"]
 # By the number of workers: each run's name, its settings, and the step to stop it after.
@@ -50,18 +53,19 @@ RUNS = {
         ("resumed", [], 3),
         ("resumed", [], 0),
         ("moved", ALL, 3),
-        ("narrow", [*ALL, *CPU, "parallel.transport=bfloat16"], 0),
+        ("heads", [*ALL, *HEADS], 0),
         ("period-1", [*LINEAR, "parallel.mode=periodic", "parallel.period=1"], 0),
         ("period-3", [*LINEAR, "parallel.mode=periodic", "parallel.period=3"], 0),
     ],
     3: [
         ("all", [*ALL, *CPU, "memory=3"], 0),
+        ("narrow", [*ALL, *CPU, "parallel.transport=bfloat16"], 0),
         ("moved", ALL, 7),
         ("sliced", [*ALL, "train.micro_batch=2"], 0),
         ("stale-0", [*LOOSE, "parallel.mode=async", "parallel.staleness=0"], 0),
         ("stale-2", [*LOOSE, "parallel.mode=async", "parallel.staleness=2"], 0),
     ],
-    4: [("all", ALL, 0), ("frozen", FROZEN, 0)],
+    4: [("all", ALL, 0), ("frozen", FROZEN, 0), ("muon", [*ALL, *MUON], 0)],
 }
 
 
@@ -93,7 +97,7 @@ def distance(one, other):
     first, second = (read_checkpoint(run / "last.safetensors") for run in (one, other))
     assert first.record.progress.step == second.record.progress.step == 10
     lines = zip(outcome(one)[0], outcome(other)[0], strict=True)
-    metrics = [abs(a[key] - b[key]) for a, b in lines for key in a]
+    metrics = [abs(a[key] - b[key]) for a, b in lines for key in a if a[key] is not None]
     return max(*metrics, *(np.abs(a - second.tensors[name]).max() for name, a in first.tensors.items()))
 
 
@@ -114,6 +118,14 @@ def test_micro_batches_are_per_worker(folder):
 def test_frozen_statistics_stay_as_they_are(folder):
     assert distance(folder / "frozen", alone(folder, FROZEN)) < 1e-9
     assert (read_checkpoint(folder / "frozen/last.safetensors").tensors["norm.running_var"] == 1).all()
+
+
+def test_matrices_are_updated_whole(folder):
+    assert distance(folder / "muon", alone(folder, MUON)) < 1e-9
+
+
+def test_each_of_several_outputs_is_weighted_over_the_whole_batch(folder):
+    assert distance(folder / "heads", alone(folder, HEADS)) < 1e-9
 
 
 def test_a_run_resumes_to_the_same_bits(folder):
@@ -145,7 +157,7 @@ def test_a_server_that_allows_no_staleness_is_sync(folder):
 
 
 def test_the_staleness_bound_holds_under_a_slow_worker(folder):
-    missed = [list(map(int, (folder / f"missed-2-{rank}").read_text().split())) for rank in range(3)]
-    assert sum(map(len, missed)) == 30  # every share of every batch, once
-    assert max(map(max, missed)) == 2
+    missed = list(map(int, (folder / "missed-2").read_text().split()))
+    assert len(missed) == 30  # every share of every batch, once
+    assert max(missed) == 2
     assert read_checkpoint(folder / "stale-2/last.safetensors").record.progress.step == 10
