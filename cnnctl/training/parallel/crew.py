@@ -18,6 +18,7 @@ from mpi4py.util import pkl5
 from cnnctl.errors import InputError, RunError
 from cnnctl.training.parallel.placement import Seat
 from cnnctl.training.parallel.remote import START_SECONDS, TICK_SECONDS
+from cnnctl.training.signals import Interrupted
 
 NAP_SECONDS = 2e-4
 EAGER_SECONDS = 0.25  # of waiting without a nap, for a worker with cores of its own
@@ -97,8 +98,8 @@ class Crew:
         """Surrounds work that the others count on: they cannot go on if it fails."""
         try:
             yield
-        except (InputError, RunError, OSError, MemoryError) as error:
-            self._abort(f"failed: {error or 'out of memory'}")
+        except (InputError, RunError, OSError, MemoryError, Interrupted, KeyboardInterrupt) as error:
+            self._abort(f"failed: {str(error) or type(error).__name__}")
         except Exception as error:
             self._abort(f"failed: {error!r}", error)
 

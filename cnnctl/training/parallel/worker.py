@@ -41,12 +41,14 @@ class Worker:
 
     def lead(self, command: Command) -> Reply:
         """On worker 0."""
-        return self._carry_out(self._crew.broadcast(command))
+        with self._crew.together():
+            return self._carry_out(self._crew.broadcast(command))
 
     def follow(self) -> Any:
         """On the others. Returns what `dismiss` was given."""
-        while isinstance(message := self._crew.broadcast(None), Command):
-            self._carry_out(message)
+        with self._crew.together():
+            while isinstance(message := self._crew.broadcast(None), Command):
+                self._carry_out(message)
         return message
 
     def dismiss(self, outcome: Any = None) -> None:
@@ -56,10 +58,9 @@ class Worker:
         self.signal = cause
 
     def _carry_out(self, command: Command) -> Reply:
-        with self._crew.together():
-            for place, values in command.writes:
-                self._replica.write(self._tensor(place), values)
-            replies = self._crew.gather((getattr(self, command.name)(*command.arguments), self.signal))
+        for place, values in command.writes:
+            self._replica.write(self._tensor(place), values)
+        replies = self._crew.gather((getattr(self, command.name)(*command.arguments), self.signal))
         return Reply([result for result, _ in replies], next((s for _, s in replies if s), None))
 
     def _tensor(self, place: Place) -> Tensor:
