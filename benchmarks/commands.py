@@ -17,8 +17,12 @@ import numpy as np
 from PIL import Image
 
 SIZES = (1_000, 10_000)
-JOB = "data: {train: photos, size: [32, 32], augment: [{type: crop, padding: 4}, flip]}\nmodel: {zoo: resnet20}\n"
-JOB += "device: cpu\ntrain: {epochs: 2}"
+JOB = """
+data: {train: photos, size: [32, 32], augment: [{type: crop, padding: 4}, flip]}
+model: {zoo: resnet20}
+device: cpu
+train: {epochs: 2}
+"""
 COMMANDS = (
     "init photos --out init.yaml",
     "check job.yaml",
@@ -93,9 +97,7 @@ def startup(folder):
     write_job(folder, "resnet18", 224, 16)
     for cache in ("cold", "warm"):
         seconds, step = run(FIRST_STEP, folder, cache)
-        print(
-            f"ResNet-18, {cache} cache: first step done after {seconds:.2f} s, of which it took {float(step):.2f}"
-        )
+        print(f"ResNet-18, {cache} cache: {seconds:.2f} s to the end of a first step of {float(step):.2f} s")
 
 
 def sharing(folder):
