@@ -23,7 +23,7 @@ def train_rival(mode, arguments):
     from benchmarks.rivals import Rival
     from cnnctl.data import load_data
     from cnnctl.job import load_job
-    from cnnctl.training.course import epoch_order, learning_rates
+    from cnnctl.training.course import epoch_orders, learning_rates
 
     job = load_job(Path(arguments[0]), arguments[1:])
     assert not job.data.augment
@@ -32,7 +32,7 @@ def train_rival(mode, arguments):
     x, y = rival.normalised(data.train.x), torch.tensor(data.train.y).long()
     val_x, val_y = rival.normalised(data.val.x[data.val.rows]), torch.tensor(data.val.y[data.val.rows])
     for epoch in range(job.train.epochs):
-        batches = torch.tensor(epoch_order(data.train.rows, job.seed, epoch)).long().split(size)
+        batches = torch.tensor(epoch_orders(job, data, epoch, 1).ravel()).long().split(size)
         rival.model.train()
         for rows, rate in zip(batches, learning_rates(job, len(batches), epoch * len(batches), len(batches))):
             rival.set_rate(float(rate))
