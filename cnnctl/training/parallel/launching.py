@@ -14,7 +14,7 @@ import sysconfig
 import tempfile
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -48,18 +48,19 @@ class Launcher(contextlib.ExitStack):
         self._family: set[psutil.Process] = set()
 
     def connect(self, blueprint: Blueprint) -> Callable[[Command], Reply]:
-        folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="cnnctl-")))  # ours alone
-        self._log, self._timeout = folder / "log", blueprint.job.parallel.timeout
-        with socket.socket(socket.AF_UNIX) as listener:
-            listener.bind(str(folder / "socket"))
+        """The socket lies in a folder that only we may enter, and only until worker 0 has called."""
+        self._log = self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        self._timeout = blueprint.job.parallel.timeout
+        with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
+            listener.bind(address := f"{folder}/socket")
             listener.listen()
-            self._start(blueprint.job.parallel.workers, folder / "socket")
+            self._start(blueprint.job.parallel.workers, address)
             self._await(Connection(os.dup(listener.fileno())), START_SECONDS)
             self._connection = self.enter_context(Connection(listener.accept()[0].detach()))
         self._family.update(self._process.children(recursive=True))
         return self._send
 
-    def _start(self, workers: int, address: Path) -> None:
+    def _start(self, workers: int, address: str) -> None:
         """In a session of their own, as Ctrl-C is for the leader to act on."""
         environment = {key: value for key, value in os.environ.items() if not key.startswith(SCHEDULERS)}
         environment["PYTHONPATH"] = os.pathsep.join(sys.path)
@@ -71,17 +72,10 @@ class Launcher(contextlib.ExitStack):
             "-P",
             "-m",
             str(__package__),
-            str(address),
+            address,
         ]
-        with self._log.open("wb") as log:
-            self._process = psutil.Popen(
-                command,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                env=environment,
-                start_new_session=True,
-            )
+        streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": self._log, "stderr": self._log}
+        self._process = psutil.Popen(command, env=environment, start_new_session=True, **streams)
         self.callback(self._end)
 
     def _send(self, command: Command) -> Reply:
@@ -109,7 +103,8 @@ class Launcher(contextlib.ExitStack):
         """In a worker's own words, or else in mpiexec's."""
         with contextlib.suppress(psutil.TimeoutExpired):
             self._process.wait(GRACE_SECONDS)
-        log = self._log.read_text(errors="replace")
+        self._log.seek(0)
+        log = self._log.read().decode(errors="replace")
         if own := re.search(r"^Error: (worker .*(?:\nTraceback.*(?:\n .*)*)?)", log, re.MULTILINE):
             return RunError(f"{own[1]}\nThe job has ended. --resume continues from its last checkpoint.")
         lines = [line for line in (line.strip("=- ") for line in log.splitlines()) if line]
