@@ -108,12 +108,13 @@ def test_a_mistake_gets_a_message_and_status_2(job, cli, command, cause):
     assert not Path("runs").exists()
 
 
-def test_a_signal_gives_its_status_and_a_command_that_resumes(job, cli):
+@pytest.mark.parametrize("cause", [signal.SIGINT, signal.SIGTERM], ids=lambda cause: cause.name)
+def test_a_signal_gives_its_status_and_a_command_that_resumes(job, cli, cause):
     with start("train", job, "train.epochs=100000") as process:
         next(line for line in process.stdout if line.startswith("epoch"))
-        process.send_signal(signal.SIGINT)
+        process.send_signal(cause)
         advice = process.stdout.read().splitlines()[-1]
-    assert process.returncode == 130
+    assert process.returncode == 128 + cause
     status, out, _ = cli(*shlex.split(advice)[1:], "train.time_limit=1e-6")
     assert status == 0 and "time limit" in out
 
