@@ -1,11 +1,12 @@
 """Every command as a user runs it, start-up, and two runs that share the cores.
 
-python -m benchmarks.commands [sizes] [startup] [sharing]
+python -m benchmarks.commands [sizes] [epochs] [startup] [sharing]
 """
 
 import json
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -75,14 +76,24 @@ def sizes(folder):
             (folder / "init.yaml").unlink(missing_ok=True)
             if command.startswith("train"):
                 shutil.rmtree(folder / "run", ignore_errors=True)
-            columns[-1][command] = run(command, folder)
+            columns[-1][command] = run(command, folder)[0]
         shutil.rmtree(folder / "cache" / "tuning", ignore_errors=True)
     print(f"| Command | {' | '.join(f'{count:,} images, s' for count in SIZES)} |\n|---|---|---|")
     for command in COMMANDS:
-        print(f"| `{command}` | {' | '.join(f'{column[command][0]:.2f}' for column in columns)} |")
-    bench = json.loads(columns[-1][COMMANDS[2]][1])["images_per_second"]
-    epoch = json.loads((folder / "run" / "metrics.jsonl").read_text().splitlines()[-1])["images_per_second"]
-    print(f"\nA real epoch: {epoch:,.0f} images/s. bench: {bench:,.0f}. Ratio {epoch / bench:.3f}.")
+        print(f"| `{command}` | {' | '.join(f'{column[command]:.2f}' for column in columns)} |")
+
+
+def epochs(folder):
+    """A process's speed varies with where its memory lies, so each runs several times, in turns."""
+    write_photos(folder / "photos", max(SIZES))
+    (folder / "job.yaml").write_text(JOB)
+    benches, reals = [], []
+    for turn in range(5):
+        benches.append(json.loads(run("bench job.yaml --json", folder)[1])["images_per_second"])
+        run(f"train job.yaml train.epochs=1 --out {turn}", folder)
+        reals.append(json.loads((folder / str(turn) / "metrics.jsonl").read_text())["images_per_second"])
+    real, bench = statistics.median(reals), statistics.median(benches)
+    print(f"A real epoch: {real:,.0f} images/s. bench: {bench:,.0f}. Ratio {real / bench:.3f}.")
 
 
 def write_job(folder, network, side, batch):
@@ -113,7 +124,9 @@ def sharing(folder):
         print(f"{network}: two runs on the same cores keep {' and '.join(shares)} of their speed")
 
 
+PARTS = {part.__name__: part for part in (sizes, epochs, startup, sharing)}
+
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ("sizes", "startup", "sharing"):
+    for name in sys.argv[1:] or PARTS:
         with tempfile.TemporaryDirectory() as scratch:
-            {"sizes": sizes, "startup": startup, "sharing": sharing}[part](Path(scratch))
+            PARTS[name](Path(scratch))

@@ -19,15 +19,13 @@ MODES = {
 
 
 class Rival:
-    """A job's model, loss and optimizer, starting from the given weights, if any."""
+    """A job's model, loss and optimizer, starting from the given weights."""
 
     def __init__(self, job, data, weights, mode, device="cpu", bfloat16=False):
         channels_last, compiled = MODES[mode]
         self.layout = torch.channels_last if channels_last else torch.contiguous_format
         self.model = Peer(job.model.resolved_layers, data.train.x.shape[1:], len(data.classes))
-        self.model.load_state_dict(
-            {name: torch.tensor(array) for name, array in weights.items()}, strict=bool(weights)
-        )
+        self.model.load_state_dict({name: torch.tensor(array) for name, array in weights.items()})
         self.model.to(device, memory_format=self.layout)
         self.rule, self.device = data.preprocessing, device
         self.optimizer = peer_optimizer(job.optimizer, self.model, fused=True)

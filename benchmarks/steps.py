@@ -33,9 +33,9 @@ STANDARD = {
     "resnet50": (16, 256),
     "mobilenet_v2": (16, 256),
 }
-ODD = {"odd_plain": (24, 200), "odd_residual": (50, 200), "odd_separable": (20, 200)}
+ODD = {"odd_wide": (36, 200), "odd_branching": (44, 200), "odd_bottleneck": (18, 200)}
 SEGMENTING = {"unet": (2, 16)}  # these take a mask for each image
-BATCHES = STANDARD | ODD
+BATCHES = STANDARD | ODD | {"unet": (2, 32), "convnext_tiny": (8, 128)}
 RATE = 0.01
 
 

@@ -4,7 +4,7 @@
 
 Each is a fresh process, timed from start to exit, with caches that an untimed first process has warmed.
 PyTorch keeps the normalised data set in memory, validates after each epoch, and writes no checkpoints.
-The job must have no augmentation.
+Both start from the same weights, and see the samples in the same order. The job must have no augmentation.
 """
 
 import json
@@ -23,12 +23,18 @@ def train_rival(mode, arguments):
     from benchmarks.rivals import Rival
     from cnnctl.data import load_data
     from cnnctl.job import load_job
+    from cnnctl.training.blueprint import Blueprint, backend_for
     from cnnctl.training.course import epoch_orders, learning_rates
+    from cnnctl.training.parameters import first_values
 
     job = load_job(Path(arguments[0]), arguments[1:])
     assert not job.data.augment
     data, size = load_data(job.data), job.train.batch_size
-    rival = Rival(job, data, {}, mode)
+    network = Blueprint(job, data, backend_for(job)).step.network
+    start = {
+        p.name: p.to_torch(first_values(p, {}, job.seed)) for p in network.parameters + network.statistics
+    }
+    rival = Rival(job, data, start, mode)
     x, y = rival.normalised(data.train.x), torch.tensor(data.train.y).long()
     val_x, val_y = rival.normalised(data.val.x[data.val.rows]), torch.tensor(data.val.y[data.val.rows])
     for epoch in range(job.train.epochs):
