@@ -135,3 +135,16 @@ TUNED = [
 )
 def test_recipes_with_frozen_layers(device, settings):
     assert_agree(*train_both((5, 5, 3), TUNED, device=device, precision="float64", **settings), 1e-9)
+
+
+def test_global_pooling_of_one_image_inside_a_convolution():
+    """With one row the pooling is a sum per channel, which the convolution's chunks then share."""
+    layers, data = [conv(16), "relu", "global_avg_pool", HEAD], random_data((64, 64, 3), 3, 1)
+    trainers = [
+        synthetic_trainer(data, model={"layers": layers}, device=device, precision="float64")
+        for device in ("cpu", "reference")
+    ]
+    for trainer in trainers:
+        trainer.run(data.train.rows, [0.1])
+    ours, expected = (next(trainer.predictor.outputs(data.train))["output"].values for trainer in trainers)
+    np.testing.assert_allclose(ours, expected, rtol=1e-9)

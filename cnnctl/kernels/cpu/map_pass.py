@@ -27,7 +27,7 @@ class MapPass(ConvTemplate):
         self.shares = self.boxes.shares(self.most_shares)
         blocks = self.blocks_wanted() if self.groups == 1 else 1
         self.block = even_size(self.results, ceil_div(self.results, blocks), self.panel)
-        self.parts, self.finish = partial_results_of(conv.epilogue, (self.shares, self.results))
+        self.parts, self.finish = partial_results_of(conv.epilogue, (self.shares, 1, 1, self.results))
 
     def preparations(self) -> list[Recipe]:
         """Kernels to run first. What they write is among the main kernel's arguments."""
@@ -58,5 +58,5 @@ class MapPass(ConvTemplate):
             self.core(work)
             work.result.drain(args, epilogue, self.result_corner(box), totals)
         for c, lanes in results.pieces(k, self.lanes):
-            totals.write(c, (share, results.start + c), lanes)
+            totals.write(c, (share, 0, 0, results.start + c), lanes)
         return k
