@@ -11,9 +11,9 @@ import cnnctl
 from tests.runs import outcome, start, write_job
 
 
-def kill_and_resume(folder, kills):
+def kill_and_resume(folder, kills, seed=0):
     """Returns how many kills met a running process."""
-    job, rng = write_job(folder), np.random.default_rng(0)
+    job, rng = write_job(folder), np.random.default_rng(seed)
     settings = [f"train.epochs={10 * kills}", "train.checkpoint_every=0.0001"]
     unbroken = cnnctl.train(job, settings, out=folder / "unbroken")
     epoch_seconds = np.median([line["seconds"] for line in unbroken.history])
@@ -38,5 +38,9 @@ def test_killed_runs_resume_to_the_same_bits(tmp_path):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        print(f"The same bits after {kill_and_resume(Path(scratch), int(sys.argv[1]))} kills.")
+    # A run may finish before all of its kills, so as many runs are made as it takes.
+    wanted, landed, runs = int(sys.argv[1]), 0, 0
+    while landed < wanted:
+        with tempfile.TemporaryDirectory() as scratch:
+            landed, runs = landed + kill_and_resume(Path(scratch), 25, runs), runs + 1
+    print(f"The same bits after {landed} kills in {runs} runs.")
