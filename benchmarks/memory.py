@@ -18,6 +18,7 @@ import psutil
 from cnnctl.compiler.pool import lifetimes, live_totals
 from cnnctl.job import parse_job
 from cnnctl.job.zoo import zoo_entry, zoo_names
+from cnnctl.layers import Layer
 from cnnctl.training.blueprint import Blueprint, backend_for
 from cnnctl.training.synthetic import random_data
 from cnnctl.training.timing import time_steps
@@ -26,11 +27,14 @@ from cnnctl.training.trainer import Trainer
 TURNS = 4
 
 
-def planned(name, batch, level):
+def layers_of(name):
     """A network that scores every pixel gets a head, to be trained as a classifier."""
+    return [*zoo_entry(name).layers, *[Layer.parse("global_avg_pool")] * (name == "unet")]
+
+
+def planned(name, batch, level):
     entry = zoo_entry(name)
-    head = ["global_avg_pool"] * (name == "unet")
-    settings = {"data": {"train": "unread"}, "model": {"layers": [*entry.layers, *head]}, "device": "cpu"}
+    settings = {"data": {"train": "unread"}, "model": {"layers": layers_of(name)}, "device": "cpu"}
     training = {"train": {"batch_size": batch}, "optimizer": {"type": "sgd", "momentum": 0.9}}
     job = parse_job(settings | training | {"memory": level})
     return Blueprint(job, random_data(entry.input, entry.classes, batch), backend_for(job))
@@ -59,7 +63,7 @@ def theirs(name, batch):
     from tests.peer import Peer
 
     entry, idle = zoo_entry(name), psutil.Process().memory_info().rss
-    model = Peer(entry.layers, entry.input, entry.classes)
+    model = Peer(layers_of(name), entry.input, entry.classes)
     optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
     x, y = torch.randn(batch, entry.input[2], *entry.input[:2]), torch.zeros(batch, dtype=torch.long)
     for _ in range(2):
