@@ -34,12 +34,14 @@ WIDEST = 16  # bytes in one access
 LONGEST_UNROLLED = 400  # lines in a loop's body
 MOST_ROUNDS = 16  # of a loop that is unrolled whole
 
+HALVES = (DType.float16, DType.bfloat16)  # floats of 16 bits, which move as pairs in a word
+
 # fmt: off
 TYPES = {
     DType.bool: "bool", DType.uint8: "uchar", DType.uint16: "ushort", DType.int32: "int",
     DType.uint32: "uint", DType.float32: "float", DType.float64: "double",
 }
-STORED = {**TYPES, DType.bool: "uchar", DType.bfloat16: "ushort"}
+STORED = {**TYPES, DType.bool: "uchar", **dict.fromkeys(HALVES, "ushort")}
 OPERATORS = {
     "add": "{} + {}", "sub": "{} - {}", "mul": "{} * {}", "div": "{} / {}", "floordiv": "{} / {}",
     "mod": "{} % {}", "neg": "-{}", "and": "{} & {}", "or": "{} | {}", "xor": "{} ^ {}", "shl": "{} << {}",
@@ -150,12 +152,12 @@ class _Printer:
         return name
 
     def accesses(self, pointer: Pointer, lanes: int) -> Iterator[tuple[str, str, int, bool]]:
-        """For each access: its place, its type, its components, and whether those are pairs of bfloat16."""
+        """For each access: its place, its type, its components, and whether those are pairs of halves."""
         array, offset = pointer.array, self.scalar(rejoined(pointer.offset))
         aligned = (
             1 if array.space == "private" else self.alignments.get(array, WIDEST) // array.dtype.itemsize
         )
-        pairs = array.dtype is DType.bfloat16
+        pairs = array.dtype in HALVES
         width = math.gcd(lanes, aligned, known_factor(pointer.offset), 8 if pairs else 4)
         paired = pairs and width > 1
         count = width // 2 if paired else width
@@ -172,8 +174,8 @@ class _Printer:
         for place, kind, count, paired in self.accesses(pointer, lanes):
             whole = self.emit(kind, place)
             for part in [f"{whole}.{field}" for field in "xyzw"[:count]] if count > 1 else [whole]:
-                texts.append(f"as_float((uint){part} << 16)" if dtype is DType.bfloat16 else part)
-                texts += [f"as_float({part} & 0xffff0000u)"] * paired
+                texts.append(f"low_{dtype.name}({part})" if dtype in HALVES else part)
+                texts += [f"high_{dtype.name}({part})"] * paired
         return [self.emit(self.types[dtype.widened], text) for text in texts]
 
     def store(self, pointer: Pointer, values: Sequence[str]) -> None:
@@ -181,8 +183,8 @@ class _Printer:
 
         def component(paired: bool) -> str:
             if paired:
-                return f"to_bfloat16s({next(remaining)}, {next(remaining)})"
-            value = f"to_bfloat16s({next(remaining)}, 0.0f)" if dtype is DType.bfloat16 else next(remaining)
+                return f"to_{dtype.name}s({next(remaining)}, {next(remaining)})"
+            value = f"to_{dtype.name}s({next(remaining)}, 0.0f)" if dtype in HALVES else next(remaining)
             return f"({STORED[dtype]}){value}"
 
         for place, kind, count, paired in self.accesses(pointer, len(values)):

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Dialect:
-    """The prelude defines the short type names, `as_TYPE` for bit casts, and `to_bfloat16s`.
+    """The prelude defines the short type names, `as_TYPE` for bit casts, and three functions a 16-bit float.
 
-    The last rounds two floats to nearest even, and packs the first into the low half of a word.
+    `to_TYPEs` rounds two floats to nearest even and packs them into a word, the first into its low half.
+    `low_TYPE` and `high_TYPE` give them back.
     """
 
     prelude: str
@@ -30,6 +31,8 @@ _ROUND_BY_BITS = """uint rounded(float x) {
   uint bits = as_uint(x);
   return x != x ? 0x7fc0u : (bits + 0x7fffu + (bits >> 16 & 1u)) >> 16;
 }"""
+_WIDEN_BY_BITS = """#define low_bfloat16(word) as_float((uint)(word) << 16)
+#define high_bfloat16(word) as_float((word) & 0xffff0000u)"""
 
 OPENCL = Dialect(
     prelude=f"""#pragma OPENCL FP_CONTRACT OFF
@@ -39,6 +42,17 @@ OPENCL = Dialect(
 typedef long int64;
 {_ROUND_BY_BITS}
 uint to_bfloat16s(float low, float high) {{ return rounded(low) | rounded(high) << 16; }}
+{_WIDEN_BY_BITS}
+uint to_float16s(float low, float high) {{
+  ushort2 pair;
+  vstore_half2_rte((float2)(low, high), 0, (__private half *)&pair);
+  return pair.x | (uint)pair.y << 16;
+}}
+float low_float16(uint word) {{
+  ushort bits = word;
+  return vload_half(0, (const __private half *)&bits);
+}}
+#define high_float16(word) low_float16((word) >> 16)
 """,
     head="__kernel __attribute__((reqd_work_group_size({threads}, 1, 1))) void {name}",
     # A buffer and an offset, as sub-buffers must be aligned to as much as a page.
@@ -62,6 +76,19 @@ typedef long long int64;
 #define as_float __uint_as_float
 #define as_uint __float_as_uint
 #define as_int __float_as_int
+{_WIDEN_BY_BITS}
+__device__ inline float low_float16(uint word) {{
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((ushort)word));
+  return value;
+}}
+#define high_float16(word) low_float16((word) >> 16)
+__device__ inline uint to_float16s(float low, float high) {{
+  uint word;
+  asm("{{ .reg .b16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {{l, h}}; }}"
+      : "=r"(word) : "f"(low), "f"(high));
+  return word;
+}}
 #if __CUDA_ARCH__ >= 800
 __device__ inline uint to_bfloat16s(float low, float high) {{
   uint word;

@@ -14,7 +14,7 @@ from cnnctl.graph.ops import Conv, Geometry, Map, Store, conv_result
 from cnnctl.graph.tensor import Tensor
 
 GUARD = 256
-TOLERANCE = {DType.bfloat16: 1e-2, DType.float32: 1e-4, DType.float64: 1e-11}
+TOLERANCE = {DType.float16: 2e-3, DType.bfloat16: 1e-2, DType.float32: 1e-4, DType.float64: 1e-11}
 PASSES = ("forward", "backward_data", "backward_filter")
 
 GEOMETRIES = {

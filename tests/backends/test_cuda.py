@@ -16,6 +16,7 @@ from cnnctl.graph.dtypes import DType
 from cnnctl.graph.ops import Conv
 from cnnctl.graph.tensor import Tensor
 from cnnctl.job import parse_job
+from cnnctl.kernels.c import HALVES
 from cnnctl.kernels.dialects import CUDA
 from cnnctl.kernels.gpu.recipe import Limits
 from cnnctl.training.blueprint import Blueprint
@@ -70,9 +71,10 @@ def test_every_convolution_compiles(kind):
     compiler.assert_compiles(launches)
 
 
-def test_bfloat16_compiles_for_cards_that_cannot_round_to_it():
+@pytest.mark.parametrize("dtype", HALVES, ids=lambda dtype: dtype.name)
+def test_halves_compile_for_older_cards(dtype):
     compiler = Compiler(75)
-    compiler.assert_compiles(compiler.lower_map(cases.MAPS["channel sums"](DType.bfloat16)))
+    compiler.assert_compiles(compiler.lower_map(cases.MAPS["channel sums"](dtype)))
 
 
 def test_a_whole_step_in_bfloat16_compiles():

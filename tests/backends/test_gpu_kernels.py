@@ -14,7 +14,7 @@ from cnnctl.kernels.gpu.recipe import Limits
 from cnnctl.kernels.gpu.tiled import Tile
 from tests.backends import cases
 
-F32, F64, BF16 = DType.float32, DType.float64, DType.bfloat16
+F16, BF16, F32, F64 = DType.float16, DType.bfloat16, DType.float32, DType.float64
 WIDE_MAPS = {
     "pointwise": ((9, 13, 11, 40), None),
     "flat": ((40008,), None),
@@ -73,15 +73,23 @@ def test_operands_that_are_not_aligned(gpu, offset):
     assert y.tobytes() == (x * scale).astype(y.dtype).tobytes()
 
 
-@pytest.mark.parametrize("size", [11, 1 << 16])
-def test_bfloat16_rounds_to_nearest_even(gpu, size):
+@pytest.mark.parametrize("size", [15, 1 << 16])
+@pytest.mark.parametrize("dtype", [F16, BF16], ids=lambda dtype: dtype.name)
+def test_halves_round_to_nearest_even_and_widen_exactly(gpu, dtype, size):
     edges = [0x3F808000, 0x3F818000, 0x3F808001, 0x7F7FFFFF, 0x7F800000, 0xFF800000, 0x7F800001, 0xFFFFFFFF]
+    edges += [0x3F801000, 0x3F803000, 0x477FEFFF, 0x477FF000, 0x33000000, 0x33000001, 0xB5800000]  # float16's
     values = np.resize(np.array(edges, np.uint32).view(np.float32), size)
-    x = Tensor((size,), F32)
-    op = Map(x.shape, (Store(Tensor(x.shape, BF16), x.over(x.shape)),))
-    (y,) = cases.execute(open_backend(gpu), op, {x: values})
+
+    def converted(array, to):
+        x = Tensor((size,), DType[array.dtype.name])
+        op = Map(x.shape, (Store(Tensor(x.shape, to), x.over(x.shape)),))
+        return cases.execute(open_backend(gpu), op, {x: array})[0]
+
+    narrow = converted(values, dtype)
     with np.errstate(all="ignore"):
-        np.testing.assert_array_equal(y.astype(np.float32), values.astype(y.dtype).astype(np.float32))
+        wanted = values.astype(narrow.dtype).astype(np.float32)
+    np.testing.assert_array_equal(narrow.astype(np.float32), wanted)
+    np.testing.assert_array_equal(converted(narrow, F32), wanted)
 
 
 @pytest.mark.parametrize("name", CONVOLUTIONS)

@@ -48,7 +48,7 @@ class CudaBackend(GpuBackend):
             self.stream = cupy.cuda.Stream(non_blocking=True)
         # Older cards store bfloat16 just as well, but have no tensor cores for it.
         usual = (DType.bfloat16, DType.float32) if self._capability >= 80 else (DType.float32, DType.bfloat16)
-        self.precisions = (*usual, DType.float64)
+        self.precisions = (*usual, DType.float16, DType.float64)
 
     @contextlib.contextmanager
     def current(self, wanted: str = "this job") -> Iterator[None]:

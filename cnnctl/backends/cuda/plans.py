@@ -19,7 +19,11 @@ from cnnctl.graph.dtypes import DType
 PREFIX = "cudnn_"
 MOST_PLANS = {True: 12, False: 4}  # with tensor cores, and without
 LARGEST_WORKSPACE = 1 << 30
-TYPES = {DType.bfloat16: cudnn.data_type.BFLOAT16, DType.float32: cudnn.data_type.FLOAT}
+TYPES = {
+    DType.float16: cudnn.data_type.HALF,
+    DType.bfloat16: cudnn.data_type.BFLOAT16,
+    DType.float32: cudnn.data_type.FLOAT,
+}
 CALLS = {
     "forward": ("conv_fprop", "image", "weight"),
     "backward_data": ("conv_dgrad", "loss", "filter"),
@@ -61,7 +65,7 @@ class Planner:
     def algorithms(self, problem: Problem) -> list[Algorithm]:
         """Those that could be built, in cuDNN's order. Tensor cores would round float32 inputs."""
         if problem not in self._suggested:
-            kinds = {DType.bfloat16: (True, False), DType.float32: (False,)}.get(problem.dtype, ())
+            kinds = {DType.float64: (), DType.float32: (False,)}.get(problem.dtype, (True, False))
             found = [
                 a
                 for cores in kinds

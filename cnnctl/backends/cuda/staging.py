@@ -13,6 +13,7 @@ from cnnctl.graph.expr import NEVER, indices, where
 from cnnctl.graph.maths import minimum
 from cnnctl.graph.ops import Conv, Geometry, Map, Pass, Store
 from cnnctl.graph.tensor import Tensor
+from cnnctl.kernels.c import HALVES
 from cnnctl.kernels.sizes import round_up
 
 ALIGNMENT = 16  # bytes, of every pointer that cuDNN gets
@@ -31,7 +32,7 @@ class Problem:
     @classmethod
     def of(cls, conv: Conv) -> Problem:
         g, dtype = conv.geometry, conv.operands[0].attr.dtype
-        if dtype is DType.bfloat16 and g.groups == 1:
+        if dtype in HALVES and g.groups == 1:
             g = replace(g, in_channels=round_up(g.in_channels, 8), out_channels=round_up(g.out_channels, 8))
         return cls(conv.kind, g, dtype)
 

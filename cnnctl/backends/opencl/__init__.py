@@ -78,7 +78,8 @@ class OpenClBackend(GpuBackend):
         group = min(Limits.threads, device.max_work_group_size, device.max_work_item_sizes[0])
         limits = Limits(group, min(Limits.shared_bytes, device.local_mem_size))
         super().__init__("opencl", number, describe(device), limits, threads)
-        self.precisions = (DType.float32, DType.bfloat16, *[DType.float64] * bool(device.double_fp_config))
+        self.precisions = (DType.float32, DType.bfloat16, DType.float16)
+        self.precisions += (DType.float64,) * bool(device.double_fp_config)
         self.largest_buffer: int = device.max_mem_alloc_size
         self._buffers: weakref.WeakSet[Buffer] = weakref.WeakSet()
         with self._reporting():

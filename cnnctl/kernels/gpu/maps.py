@@ -15,6 +15,7 @@ from cnnctl.graph.expr import Expr, Value, as_index, walk
 from cnnctl.graph.maths import minimum
 from cnnctl.graph.ops import Map, Store
 from cnnctl.graph.tensor import Tensor, unravel
+from cnnctl.kernels.c import HALVES
 from cnnctl.kernels.formulas import Arguments
 from cnnctl.kernels.gpu.recipe import GpuRecipe, Limits
 from cnnctl.kernels.language import Kernel, Pointer, Variable
@@ -62,7 +63,7 @@ class _Table:
     def _lanes(self) -> int:
         elements = math.prod(self.shape)
         dtypes = {tensor.dtype for tensor in self.op.tensors}
-        lanes = 8 if DType.bfloat16 in dtypes else 2 if DType.float64 in dtypes else 4
+        lanes = 8 if dtypes.intersection(HALVES) else 2 if DType.float64 in dtypes else 4
         while lanes > 1 and (elements <= SMALL or lanes * len(self.sums) > MOST_SUMS):
             lanes //= 2
         return math.gcd(lanes, self.shape[self.axis])
