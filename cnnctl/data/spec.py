@@ -57,14 +57,18 @@ ColumnNames = Annotated[
 class Normalize(Spec):
     """Each pixel becomes (pixel - mean) / std, with one value for every channel or one for all."""
 
-    mean: Annotated[tuple[float, ...], BeforeValidator(_listed), Field(min_length=1)]
-    std: Annotated[tuple[PositiveFloat, ...], BeforeValidator(_listed), Field(min_length=1)]
+    mean: Annotated[tuple[float, ...], BeforeValidator(_listed), Field(min_length=1)] = Field(
+        description="Subtracted from each channel, after integer pixels are scaled to 0..1."
+    )
+    std: Annotated[tuple[PositiveFloat, ...], BeforeValidator(_listed), Field(min_length=1)] = Field(
+        description="Each channel is then divided by it."
+    )
 
 
 class Percentiles(Spec):
     """Each channel of each image is scaled so that these two percentiles of its values become 0 and 1."""
 
-    percentiles: tuple[Percent, Percent] = (1.0, 99.8)
+    percentiles: tuple[Percent, Percent] = Field((1.0, 99.8), description="The lower and the higher.")
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -104,24 +108,38 @@ class DataSpec(Spec):
     split_seed: int = Field(0, ge=0, lt=2**32, description="Chooses the samples of a validation fraction.")
     group: str | None = Field(
         None,
-        description="A CSV column, or a regular expression on file names: keeps related samples together.",
+        description="Keeps related samples on one side of the split: a CSV column, an .npz array, or a "
+        "regular expression on file names.",
     )
-    label: ColumnNames | None = Field(None, description="The column or columns that hold the target.")
+    label: ColumnNames | None = Field(
+        None, description="The CSV column or columns, or the .npz array, that hold the target."
+    )
     features: ColumnNames | None = Field(None, description="A table's input columns. By default all others.")
     inputs: Annotated[dict[Name, ColumnNames], Field(min_length=1, max_length=MAX_INPUTS)] | None = Field(
         None, description="For several inputs: each one's array, column of images, or columns of numbers."
     )
     size: Annotated[tuple[Side, Side], BeforeValidator(_pair)] | None = Field(
-        None, description="Height and width. By default the weights' own, or else the images' own."
+        None,
+        description="Height and width, or one for both. By default the weights', or else the images' own.",
     )
     resize: Resize = Field(
-        "stretch", description="How an image is brought to size; patch cuts pieces from it."
+        "stretch",
+        description="How an image is brought to size. crop keeps its centre, pad adds black, and patch "
+        "cuts pieces at full resolution, for segmentation.",
     )
-    pages: Literal["refuse", "channels"] = Field("refuse", description="What to do with multi-page TIFFs.")
-    unreadable: Literal["refuse", "skip"] = Field("refuse", description="What to do with unreadable files.")
+    pages: Literal["refuse", "channels"] = Field(
+        "refuse", description="channels reads the grey pages of a TIFF as channels."
+    )
+    unreadable: Literal["refuse", "skip"] = Field(
+        "refuse", description="skip lists unreadable files and trains without them."
+    )
     normalize: Annotated[
         Literal["auto", "none"] | Normalize | Percentiles, BeforeValidator(_normalization)
-    ] = Field("auto", description="auto takes the weights' own mean and std, or else the training set's.")
+    ] = Field(
+        "auto",
+        description="auto takes the weights' own mean and std, or else the training set's. percentiles "
+        "scales each image by itself.",
+    )
     augment: tuple[Augmentation, ...] = Field(
         (), max_length=MAX_AUGMENTATIONS, description="Random changes to training images, in order."
     )

@@ -49,7 +49,9 @@ class Classification(Task):
     monitor: ClassVar = "mean_recall"
     default_loss: ClassVar = "cross_entropy"
     type: Literal["classification"] = "classification"
-    classes: Names = Field((), description="In the outputs' order. By default the training data's, sorted.")
+    classes: Names = Field(
+        (), description="Their names, in the outputs' order. By default the training data's, sorted."
+    )
 
     @property
     def names(self) -> tuple[str, ...]:

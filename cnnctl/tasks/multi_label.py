@@ -44,9 +44,13 @@ class MultiLabel(Task):
     monitor: ClassVar = "mean_ap"
     default_loss: ClassVar = "binary_cross_entropy"
     type: Literal["multi_label"] = "multi_label"
-    classes: Names = Field((), description="In the outputs' order. By default the training data's.")
+    classes: Names = Field(
+        (), description="Their names, in the outputs' order. By default the training data's."
+    )
     threshold: float = Field(0.5, gt=0, lt=1, description="The probability from which a class applies.")
-    separators: str = Field(";,|", min_length=1, description="Each parts the names in one CSV cell.")
+    separators: str = Field(
+        ";,|", min_length=1, description="The characters that part the names in one CSV cell."
+    )
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -38,7 +38,7 @@ class Estimate:
 
 
 class Regression(Task):
-    """The network learns (target - mean) / std. Metrics and predictions are in the targets' own units."""
+    """Numbers for each sample, learnt as (target - mean) / std. Scores and answers are in their own units."""
 
     metrics: ClassVar = {"rmse": -1, "mae": -1, "r2": 1}
     monitor: ClassVar = "rmse"
@@ -46,9 +46,11 @@ class Regression(Task):
     exported_as: ClassVar = "values"
     type: Literal["regression"] = "regression"
     targets: Names = Field((), description="Names for the outputs. By default the columns' own.")
-    mean: Annotated[tuple[float, ...], Listed] = Field((), description="By default the training rows'.")
+    mean: Annotated[tuple[float, ...], Listed] = Field(
+        (), description="Of each target. By default the training rows', or 0 after a last activation."
+    )
     std: Annotated[tuple[PositiveFloat, ...], Listed] = Field(
-        (), description="By default the training rows'."
+        (), description="Of each target. By default the training rows', or 1 after a last activation."
     )
 
     @property

@@ -24,7 +24,7 @@ Pixel = Callable[[Expr, Expr, Expr, Value], Expr]  # of row, y, x and channel
 PerRow = Callable[[Expr], Expr]
 Move = Callable[[Expr, Expr, Expr], tuple[Expr, Expr]]  # from row, y and x to the y and x to read
 Source = Callable[[Expr, Expr, Expr], tuple[Expr, Expr, Expr]]  # the same, and whether there is anything
-Probability = Annotated[float, Field(ge=0, le=1)]
+Probability = Annotated[float, Field(ge=0, le=1, description="The chance that a sample is changed.")]
 
 
 @dataclass(frozen=True)

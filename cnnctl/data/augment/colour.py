@@ -22,10 +22,10 @@ class ColorJitter(Augmentation):
     """
 
     type: Literal["color_jitter"] = "color_jitter"
-    brightness: float = Field(0.2, ge=0, le=1)
-    contrast: float = Field(0.2, ge=0, le=1)
-    saturation: float = Field(0, ge=0, le=1)
-    hue: float = Field(0, ge=0, le=0.5)
+    brightness: float = Field(0.2, ge=0, le=1, description="Pixels are scaled by a factor within 1 ± this.")
+    contrast: float = Field(0.2, ge=0, le=1, description="The factor on contrast is within 1 ± this.")
+    saturation: float = Field(0, ge=0, le=1, description="The factor on saturation is within 1 ± this.")
+    hue: float = Field(0, ge=0, le=0.5, description="The largest turn of the hue, as a share of a circle.")
 
     def objection(self, preprocessing: Preprocessing) -> str | None:
         if not preprocessing.unit_range:

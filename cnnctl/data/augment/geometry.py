@@ -29,7 +29,7 @@ class Crop(Augmentation):
     """Pads with black and crops back to size: a shift of up to `padding` pixels along each axis."""
 
     type: Literal["crop"] = "crop"
-    padding: int = Field(4, ge=1)
+    padding: int = Field(4, ge=1, description="The largest shift, in pixels.")
 
     def objection(self, preprocessing: Preprocessing) -> str | None:
         if self.padding >= min(preprocessing.size):
@@ -48,7 +48,9 @@ class Flip(Augmentation):
     """Mirrors the image."""
 
     type: Literal["flip"] = "flip"
-    direction: Literal["horizontal", "vertical"] = "horizontal"
+    direction: Literal["horizontal", "vertical"] = Field(
+        "horizontal", description="horizontal swaps left and right; vertical, top and bottom."
+    )
     probability: Probability = 0.5
 
     def apply(self, images: Images, dice: Dice) -> Images:
@@ -67,7 +69,7 @@ class Rotate(Augmentation):
     """Turns the image about its centre by up to `degrees` either way. Uncovered corners are black."""
 
     type: Literal["rotate"] = "rotate"
-    degrees: float = Field(15, gt=0, le=180)
+    degrees: float = Field(15, gt=0, le=180, description="The largest angle, either way.")
 
     def apply(self, images: Images, dice: Dice) -> Images:
         most = math.radians(self.degrees)
@@ -92,8 +94,13 @@ class RandomResizedCrop(Augmentation):
     """
 
     type: Literal["random_resized_crop"] = "random_resized_crop"
-    scale: Annotated[tuple[Share, Share], AfterValidator(_ordered)] = (0.08, 1.0)
-    ratio: Annotated[tuple[Ratio, Ratio], AfterValidator(_ordered)] = (3 / 4, 4 / 3)
+    scale: Annotated[tuple[Share, Share], AfterValidator(_ordered)] = Field(
+        (0.08, 1.0), description="The window's least and greatest share of the area."
+    )
+    ratio: Annotated[tuple[Ratio, Ratio], AfterValidator(_ordered)] = Field(
+        (3 / 4, 4 / 3),
+        description="Its least and greatest ratio of width to height, relative to the image's.",
+    )
 
     def apply(self, images: Images, dice: Dice) -> Images:
         def window(axis: str, length: int, sign: int) -> Callable[[Expr, Expr], Expr]:

@@ -38,10 +38,12 @@ class Box:
 
 
 class Cutout(Augmentation):
-    """Fills a square of `size` pixels (by default, half of each side) with the mean colour."""
+    """Fills a box about a random pixel with the mean colour."""
 
     type: Literal["cutout"] = "cutout"
-    size: int | None = Field(None, ge=1)
+    size: int | None = Field(
+        None, ge=1, description="The square's side in pixels. By default half the image's."
+    )
     probability: Probability = 1.0
 
     def objection(self, preprocessing: Preprocessing) -> str | None:
@@ -65,7 +67,7 @@ class Mixup(Augmentation):
     on_rows: ClassVar[bool] = True
     mixes: ClassVar[bool] = True
     type: Literal["mixup"] = "mixup"
-    alpha: float = Field(0.2, ge=0.01, le=100)
+    alpha: float = Field(0.2, ge=0.01, le=100, description="Higher values blend more evenly.")
     probability: Probability = 1.0
 
     def apply(self, images: Images, dice: Dice) -> Images:
@@ -87,7 +89,7 @@ class Cutmix(Augmentation):
 
     mixes: ClassVar[bool] = True
     type: Literal["cutmix"] = "cutmix"
-    alpha: float = Field(1.0, ge=0.01, le=100)
+    alpha: float = Field(1.0, ge=0.01, le=100, description="Higher values keep the box nearer half the area.")
     probability: Probability = 1.0
 
     def apply(self, images: Images, dice: Dice) -> Images:
