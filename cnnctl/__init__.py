@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from cnnctl.errors import InputError, RunError
+from cnnctl.installation import VERSION
 
 if TYPE_CHECKING:
     from cnnctl.api import (
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
         tune,
     )
 
+__version__ = VERSION
 __all__ = [
     "InputError", "Interrupted", "Model", "Prediction", "Run", "RunError", "Watcher", "bench", "check",
     "compare", "init", "load", "train", "tune",

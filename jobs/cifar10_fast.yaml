@@ -1,5 +1,5 @@
-# A short CIFAR-10 recipe, after David Page's "How to train your ResNet": a wide, shallow network, large
-# batches, and a rate that rises and falls once.
+# A short CIFAR-10 recipe, whose data is downloaded. After David Page's "How to train your ResNet": a wide,
+# shallow network, large batches, and a rate that rises and falls once.
 data:
   train: cifar10
   augment: [{type: crop, padding: 4}, flip, {type: cutout, size: 8}]

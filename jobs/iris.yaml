@@ -1,4 +1,4 @@
-# Classification from a table: Fisher's irises, with one update for each pass over the data.
+# Classification from a table: Fisher's irises. There is one update for each pass over the data.
 device: cpu
 data: {train: data/iris.csv, label: species, val: 0.2}
 model:

@@ -1,4 +1,4 @@
-# Which kinds of shape are in a picture? Any number of them may be.
+# Several labels for a picture: which kinds of shape are in it. Any number of them may be.
 device: cpu
 data:
   train: data/shapes.npz

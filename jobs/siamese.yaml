@@ -1,4 +1,4 @@
-# Do two pictures show the same kind of shape? Two towers share all their weights.
+# Two inputs: whether two pictures show the same kind of shape. Two towers share all their weights.
 device: cpu
 data:
   train: data/pairs.npz

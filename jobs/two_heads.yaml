@@ -1,4 +1,4 @@
-# One body with two outputs: which kinds of shape are in a picture, and how many pixels they cover.
+# Two outputs from one body. They say which kinds of shape are in a picture, and how many pixels they cover.
 device: cpu
 data:
   train: data/shapes.npz

@@ -2,6 +2,7 @@
 
 from cnnctl.api.comparison import Comparison, compare
 from cnnctl.api.evaluation import Evaluation, Threshold
+from cnnctl.api.examples import Example, copy_examples, examples
 from cnnctl.api.inspection import FeatureMap
 from cnnctl.api.jobs import Benchmark, Check, bench, check, train
 from cnnctl.api.model import Model, load
@@ -14,7 +15,7 @@ from cnnctl.training.signals import Interrupted
 from cnnctl.training.watcher import Watcher
 
 __all__ = [
-    "Benchmark", "Check", "Comparison", "Evaluation", "FeatureMap", "Interrupted", "Model", "Prediction",
-    "Run", "Starter", "Threshold", "Tuning", "Watcher", "ZooNetwork", "bench", "check", "compare", "init",
-    "load", "train", "tune", "zoo",
+    "Benchmark", "Check", "Comparison", "Evaluation", "Example", "FeatureMap", "Interrupted", "Model",
+    "Prediction", "Run", "Starter", "Threshold", "Tuning", "Watcher", "ZooNetwork", "bench", "check",
+    "compare", "copy_examples", "examples", "init", "load", "train", "tune", "zoo",
 ]  # fmt: skip

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from cnnctl.api.editors import MODELINE, write_schema
 from cnnctl.data import Survey, survey
 from cnnctl.data.spec import KNOWN_NAMES
 from cnnctl.errors import InputError
@@ -53,19 +54,20 @@ def init(
     train, labels = splits["train"], [label] if isinstance(label, str) else label
     found = survey(train if isinstance(train, str) else Path(train).absolute(), labels, features, task)
     if found.task.type == "similarity":
-        raise InputError("init writes jobs with one input. For pairs, start from jobs/siamese.yaml.")
+        raise InputError("init writes jobs with one input. For pairs, start from: cnnctl examples siamese")
     path = Path(out) if out else _free_name(splits["train"])
     sources = [f"{split}: {_written(where, path.parent)}" for split, where in splits.items()]
     if "val" not in splits and data not in KNOWN_NAMES:
         sources.append("val: 0.1  # the share of the samples that is held out; or a path")
     for key, names in (("label", labels), ("features", found.features)):
         sources += [f"{key}: [{', '.join(map(_quoted, names))}]"] if names else []
-    text = _job(found, sources, _recipe(found, scratch))
+    text = MODELINE + _job(found, sources, _recipe(found, scratch))
     if path.exists():
         raise InputError(f"{path} exists, and init overwrites nothing. Choose another --out.")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, "utf-8")
+    write_schema(path.parent)
     return Starter(path, text)
 
 

@@ -13,6 +13,7 @@ from cnnctl.backends.base import Backend
 from cnnctl.backends.cpu import CpuBackend
 from cnnctl.backends.reference import ReferenceBackend
 from cnnctl.errors import InputError
+from cnnctl.installation import install_command
 
 GPU_FILES = [Path("/dev/dri"), Path("/dev/kfd"), Path("/dev/dxg")]  # Linux's for any card, ROCm's, WSL's
 
@@ -71,7 +72,7 @@ def _usable(name: str, devices: Sequence[Device], number: int) -> Device:
     device = devices[min(number, len(devices) - 1)]
     if device.problem and (number < len(devices) or len(devices) == 1):
         raise InputError(
-            f"{name} ({device.description}) cannot be used: {device.problem}. Or set device=cpu."
+            f"{name} ({device.description}) cannot be used: {device.problem}\nOr set device=cpu."
         )
     if number >= len(devices):
         raise InputError(f"There is no {name}. Set device to {' or '.join(d.name for d in devices)}.")
@@ -91,7 +92,7 @@ def _cuda_devices() -> list[Device]:
 
 def _opencl_devices() -> list[Device]:
     if not importlib.util.find_spec("pyopencl"):
-        return [Device("opencl", "none", 'pyopencl is not installed. Run pip install ".[opencl]"')]
+        return [Device("opencl", "none", f"pyopencl is not installed. Run {install_command('opencl')}")]
     from cnnctl.backends import opencl
 
     found = enumerate(opencl.opencl_devices())

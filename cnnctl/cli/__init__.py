@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import shlex
 import signal
 import sys
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ from typing import NoReturn
 from cnnctl.cli.commands import app
 from cnnctl.cli.text import say
 from cnnctl.errors import InputError, RunError
+from cnnctl.shell import command_line
 from cnnctl.training.signals import Interrupted, on_stop_signal
 
 
@@ -44,7 +44,7 @@ def _how_to_resume(stop: Interrupted, arguments: Sequence[str]) -> str:
         return ""
     out = [] if any(a.partition("=")[0] == "--out" for a in arguments) else ["--out", str(stop.folder)]
     command = ["cnnctl", *(a for a in arguments if a != "--resume"), *out, "--resume"]
-    return f" A checkpoint is saved in {stop.folder}. To continue:\n  {shlex.join(command)}"
+    return f" A checkpoint is saved in {stop.folder}. To continue:\n  {command_line(*command)}"
 
 
 def _fail(status: int, message: str) -> NoReturn:

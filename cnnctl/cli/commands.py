@@ -1,6 +1,5 @@
 """The commands. Each imports the engine itself, so that --help answers at once."""
 
-import shlex
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -11,9 +10,10 @@ from typer import Argument, Option
 
 from cnnctl.cli.text import say, say_json, say_table
 from cnnctl.errors import InputError
+from cnnctl.installation import VERSION
+from cnnctl.shell import command_line
 
 app = typer.Typer(
-    help="Train convolutional networks from a YAML job file.",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
@@ -27,6 +27,39 @@ Overrides = Annotated[list[str] | None, Argument(metavar="KEY=VALUE", help="Such
 RunPath = Annotated[Path, Argument(metavar="RUN", help="A run folder (its best checkpoint) or a checkpoint.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on stdout.")]
 CsvFile = Annotated[Path | None, Option("--csv", metavar="FILE", help="Write a row per sample to this file.")]
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        say(f"cnnctl {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Train convolutional networks from a YAML job file."""
+
+
+@app.command()
+def examples(
+    names: Annotated[list[str] | None, Argument(metavar="NAME", help="Examples to copy.")] = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="Where the copies go. [default: jobs]")] = None,
+) -> None:
+    """List the example jobs, or copy some with their data."""
+    from cnnctl import api
+
+    if names:
+        for job in api.copy_examples(names, out or "jobs"):
+            say(f"Ready: {command_line('cnnctl', 'train', job)}")
+    elif out:
+        raise InputError("--out needs the name of an example, as in: cnnctl examples quickstart --out DIR")
+    else:
+        say_table(["name", "example"], [], ([each.name, each.description] for each in api.examples()))
+        say("\nTo copy one here with its data: cnnctl examples NAME")
 
 
 @app.command()
@@ -49,7 +82,7 @@ def init(
 
     starter = api.init(data, out, label=label or (), features=feature or (), task=task, scratch=scratch)
     say(starter.text)
-    say(f"Wrote {starter.path}. Next: {shlex.join(['cnnctl', 'train', str(starter.path)])}", sys.stderr)
+    say(f"Wrote {starter.path}. Next: {command_line('cnnctl', 'train', starter.path)}", sys.stderr)
 
 
 @app.command()

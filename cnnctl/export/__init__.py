@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from cnnctl.errors import InputError, needs_extra
+from cnnctl.errors import InputError
+from cnnctl.installation import needs_extra
 from cnnctl.training.checkpoint import Checkpoint
 from cnnctl.training.files import write_file, writing
 

@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from cnnctl.errors import InputError
+from cnnctl.installation import bundled, bundled_names
 from cnnctl.job.blocks import expanded
 from cnnctl.job.document import read_file
 from cnnctl.job.editing import with_bases
@@ -13,9 +14,7 @@ from cnnctl.job.validation import validated
 from cnnctl.layers import Layer
 from cnnctl.spec import Spec, unknown
 
-PACKAGE = Path(__file__).parent.parent
-# Inside the package in a wheel, and beside it in a source tree.
-FOLDER = PACKAGE / "model_zoo" if (PACKAGE / "model_zoo").is_dir() else PACKAGE.parent / "model_zoo"
+FOLDER = bundled("model_zoo")
 
 
 class ZooEntry(Spec):
@@ -28,7 +27,7 @@ class ZooEntry(Spec):
 
 
 def zoo_names() -> list[str]:
-    return sorted(path.stem for path in FOLDER.glob("*.yaml"))
+    return bundled_names("model_zoo")
 
 
 @cache

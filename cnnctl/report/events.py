@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from cnnctl.errors import needs_extra
+from cnnctl.installation import needs_extra
 from cnnctl.training.blueprint import Blueprint
 from cnnctl.training.folder import RunFolder
 from cnnctl.training.watcher import EpochMetrics, Status, Watcher

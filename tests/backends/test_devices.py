@@ -57,8 +57,8 @@ def machine(monkeypatch, tmp_path):
     [
         ({"bus": [("0x10de", "0x030200")]}, "driver is not loaded"),
         ({"library": nvidia_driver([], status=803)}, "error 803"),
-        ({"library": nvidia_driver([90])}, r'pip install "\.\[cuda13\]"'),
-        ({"library": nvidia_driver([61])}, r'pip install "\.\[cuda12\]"'),
+        ({"library": nvidia_driver([90])}, r"pip install .*\[cuda13\]"),
+        ({"library": nvidia_driver([61])}, r"pip install .*\[cuda12\]"),
         ({"library": nvidia_driver([90], 12040), "installed": 13}, r"uninstall cupy-cuda13x.*\[cuda12\]"),
         ({"library": nvidia_driver([86], 11080), "installed": 12}, "driver 525 or later"),
         ({"library": nvidia_driver([35]), "installed": 12}, "too old"),
@@ -67,7 +67,7 @@ def machine(monkeypatch, tmp_path):
 @pytest.mark.parametrize("name", ["auto", "cuda"])
 def test_an_unusable_card_is_never_hidden(machine, parts, remedy, name):
     machine(**parts)
-    with pytest.raises(InputError, match=f"{remedy}.*device=cpu"):
+    with pytest.raises(InputError, match=f"{remedy}.*\n.*device=cpu"):
         open_backend(name)
 
 
@@ -106,7 +106,7 @@ def test_auto_takes_only_a_discrete_opencl_card(machine, monkeypatch, tmp_path, 
 
 def test_a_missing_extra_gives_its_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "pyopencl", None)
-    with pytest.raises(InputError, match=r'pip install "\.\[opencl\]"'):
+    with pytest.raises(InputError, match=r"pip install .*\[opencl\]"):
         open_backend("opencl")
 
 

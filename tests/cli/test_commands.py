@@ -13,7 +13,6 @@ from PIL import Image
 
 import cnnctl
 from cnnctl.cli.progress import watching
-from cnnctl.job import load_job
 from tests.runs import CLASSES, start
 
 JOBS = Path(__file__).parents[2] / "jobs"
@@ -36,9 +35,8 @@ def test_the_quick_start_reaches_its_accuracy(cli, tmp_path):
     assert as_json(cli, "evaluate", tmp_path)["accuracy"] >= 0.85
 
 
-@pytest.mark.parametrize("path", sorted(JOBS.glob("*.yaml")), ids=lambda path: path.stem)
-def test_every_example_is_a_valid_job(path):
-    assert load_job(path).name == path.stem
+def test_version(cli):
+    assert cli("--version")[:2] == (0, f"cnnctl {cnnctl.__version__}\n")
 
 
 def test_check(job, cli):

@@ -99,7 +99,7 @@ def test_a_missing_extra_gives_the_install_command(job, cli, monkeypatch):
     monkeypatch.delitem(sys.modules, "cnnctl.export.onnx")
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     status, _, error = cli("export", folder, "--to", "m.onnx")
-    assert status == 2 and 'pip install ".[onnx]"' in error
+    assert status == 2 and "[onnx]" in error
 
 
 def write_photos(folder, modes):

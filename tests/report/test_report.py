@@ -139,4 +139,4 @@ def test_events_pass_on_all_that_a_watcher_hears():
 def test_tensorboard_without_its_extra_is_refused_before_training(job, cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboardX", None)
     status, _, error = cli("train", job, "--tensorboard", "--out", "run")
-    assert status == 2 and 'pip install ".[tensorboard]"' in error and not (job.parent / "run").exists()
+    assert status == 2 and "[tensorboard]" in error and not (job.parent / "run").exists()

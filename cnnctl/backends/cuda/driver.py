@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from importlib.metadata import distributions
 from pathlib import Path
 
+from cnnctl.installation import install_command, pip_command
+
 LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 STUB_LIBRARY, NO_DEVICE = 34, 100  # CUresult
@@ -33,7 +35,7 @@ def nvidia_cards() -> list[Card]:
         status = STUB_LIBRARY
     if status in (STUB_LIBRARY, NO_DEVICE):
         hidden = status == NO_DEVICE and "CUDA_VISIBLE_DEVICES" in os.environ
-        problem = 'NVIDIA\'s driver is not loaded. Install it, and then run pip install ".[cuda12]"'
+        problem = f"NVIDIA's driver is not loaded. Install it, and then run {install_command('cuda12')}"
         return [] if hidden else [Card("NVIDIA card", problem)] * _cards_on_bus()
     if status:
         problem = (
@@ -81,10 +83,10 @@ def objection(newest: int, capability: int, installed: int | None) -> str | None
         return f"it is too old for CUDA {min(OLDEST)}. Try device=opencl"
     if not suitable:
         return f"its driver runs CUDA {newest} at most. Install NVIDIA's driver {driver} or later"
-    install = f'pip install ".[cuda{suitable[-1]}]"'
+    install = install_command(f"cuda{suitable[-1]}")
     if installed is None:
         return f"cnnctl's CUDA libraries are not installed. Run {install}"
+    uninstall = pip_command("uninstall", f"cupy-cuda{installed}x", f"nvidia-cudnn-cu{installed}")
     return (
-        f"this card and driver cannot run the installed CUDA {installed}. "
-        f"Run pip uninstall cupy-cuda{installed}x nvidia-cudnn-cu{installed}, and then {install}"
+        f"this card and driver cannot run the installed CUDA {installed}. Run {uninstall} and then {install}"
     )

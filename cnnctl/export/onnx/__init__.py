@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from importlib.metadata import version
 from typing import Any
 
 import numpy as np
@@ -21,6 +20,7 @@ from cnnctl.export.onnx.network import translate
 from cnnctl.export.onnx.nodes import Nodes
 from cnnctl.export.onnx.operators import Value
 from cnnctl.graph.tensor import Shape
+from cnnctl.installation import VERSION
 from cnnctl.job import Job
 from cnnctl.layers import INPUT, OUTPUT
 from cnnctl.tasks import Task
@@ -73,7 +73,7 @@ def model_of(
         opset_imports=[helper.make_opsetid("", OPSET)],
         ir_version=IR_VERSION,
         producer_name="cnnctl",
-        producer_version=version("cnnctl"),
+        producer_version=VERSION,
     )
 
 

@@ -19,20 +19,24 @@ from typing import Any
 import psutil
 
 from cnnctl.errors import InputError, RunError
+from cnnctl.installation import install_command
 from cnnctl.training.blueprint import Blueprint
 from cnnctl.training.parallel.remote import START_SECONDS, TICK_SECONDS, Command, Reply
 
 GRACE_SECONDS = 5  # for workers to leave by themselves
 
 
-REMEDY = 'In cnnctl\'s folder, run pip install ".[mpi]"'
 # mpiexec would take these for a cluster's allotment, and leave the machine.
 SCHEDULERS = ("SLURM_", "PMI_", "PMIX_", "OMPI_COMM_", "PBS_", "LSB_", "PE_HOSTFILE")
 
 
+def _remedy() -> str:
+    return f"To add the mpi extra, run\n  {install_command('mpi')}"
+
+
 def require_mpi4py() -> None:
     if not importlib.util.find_spec("mpi4py"):
-        raise InputError(f"several workers need mpi4py, which is not installed. {REMEDY}")
+        raise InputError(f"several workers need mpi4py, which is not installed. {_remedy()}")
 
 
 class Launcher(contextlib.ExitStack):
@@ -43,7 +47,7 @@ class Launcher(contextlib.ExitStack):
         require_mpi4py()
         places = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
         if not (mpiexec := shutil.which("mpiexec", path=places)):
-            raise InputError(f"parallel.workers needs mpiexec, which is not on the PATH. {REMEDY}")
+            raise InputError(f"parallel.workers needs mpiexec, which is not on the PATH. {_remedy()}")
         self._mpiexec, self._busy = mpiexec, True
         self._family: set[psutil.Process] = set()
 

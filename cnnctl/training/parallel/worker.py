@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.metadata
 import signal
 from dataclasses import replace
 from typing import Any
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 from cnnctl.compiler.choices import Choices
 from cnnctl.errors import InputError
 from cnnctl.graph.tensor import Tensor
+from cnnctl.installation import VERSION
 from cnnctl.job import Job
 from cnnctl.training.blueprint import Blueprint
 from cnnctl.training.parallel.crew import Crew
@@ -78,7 +78,7 @@ class Worker:
             return f"{crew.name}: {error}"
         settings = job.model_dump(mode="json", exclude=LOCAL)
         return {f"the job's `{key}`": value for key, value in settings.items()} | {
-            "cnnctl's version": importlib.metadata.version("cnnctl"),
+            "cnnctl's version": VERSION,
             "the kind of device": blueprint.backend.name.partition(":")[0],
             "the precision": blueprint.precision,
             "the data": blueprint.data.fingerprint,

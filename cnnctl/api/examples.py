@@ -1,0 +1,74 @@
+"""The example jobs that come with cnnctl, and copies of them to run and change."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+from cnnctl.api.editors import MODELINE, write_schema
+from cnnctl.errors import InputError
+from cnnctl.installation import bundled, bundled_names
+from cnnctl.spec import unknown
+from cnnctl.training.files import write_file, writing
+
+FOLDER = bundled("jobs")
+CREDITS = "data/README.md"
+
+
+@dataclass(frozen=True)
+class Example:
+    name: str
+    description: str
+
+
+def examples() -> list[Example]:
+    return [Example(name, _description(FOLDER / f"{name}.yaml")) for name in bundled_names("jobs")]
+
+
+def copy_examples(names: Sequence[str], out: str | os.PathLike[str] = "jobs") -> list[Path]:
+    """Put these jobs and their data in the folder `out`, and give the jobs' paths. Nothing is overwritten."""
+    known, out = bundled_names("jobs"), Path(out)
+    for name in names:
+        if name not in known:
+            raise InputError(unknown("example", name, known))
+    needed = dict.fromkeys(file for name in names for file in _files(f"{name}.yaml"))
+    missing = [file for file in needed if not _holds(out, file)]
+    for file in missing:
+        with writing(out / file):
+            (out / file).parent.mkdir(parents=True, exist_ok=True)
+        modeline = MODELINE.encode() if file.endswith(".yaml") else b""
+        write_file(out / file, modeline + (FOLDER / file).read_bytes())
+    if missing:
+        write_schema(out)
+    return [out / f"{name}.yaml" for name in names]
+
+
+def _description(job: Path) -> str:
+    """The first sentence of the comment at its top."""
+    comment = itertools.takewhile(lambda line: line.startswith("#"), job.read_text("utf-8").splitlines())
+    return " ".join(line.lstrip("# ") for line in comment).partition(". ")[0].rstrip(".")
+
+
+def _files(job: str) -> Iterator[str]:
+    """The job, those that it extends, and their data, unless that is a download."""
+    yield job
+    settings = yaml.safe_load((FOLDER / job).read_bytes())
+    if "extends" in settings:
+        yield from _files(settings["extends"])
+    if (FOLDER / (data := settings.get("data", {}).get("train", ""))).is_file():
+        yield from (data, CREDITS)
+
+
+def _holds(out: Path, file: str) -> bool:
+    """Whether the folder has the file as we would write it, under whichever version's modeline."""
+    path = out / file
+    if not os.path.lexists(path):
+        return False
+    if not path.is_file() or not path.read_bytes().endswith((FOLDER / file).read_bytes()):
+        raise InputError(f"{path} exists with other content, and is left alone. Choose another --out.")
+    return True

@@ -1,0 +1,61 @@
+"""This copy of cnnctl: its version, the files that come with it, and how to add its optional parts."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from cnnctl.errors import InputError
+from cnnctl.shell import command_line
+
+VERSION = "0.2.0"
+PACKAGE = Path(__file__).parent
+IN_SOURCE_TREE = not (PACKAGE / "model_zoo").is_dir()
+
+
+def bundled(folder: str) -> Path:
+    """`jobs` or `model_zoo`: inside the package in a wheel, and beside it in a source tree."""
+    return (PACKAGE.parent if IN_SOURCE_TREE else PACKAGE) / folder
+
+
+def bundled_names(folder: str) -> list[str]:
+    return sorted(path.stem for path in bundled(folder).glob("*.yaml"))
+
+
+@contextlib.contextmanager
+def needs_extra(extra: str, purpose: str) -> Iterator[None]:
+    """Surrounds the imports that only an optional part of the installation provides."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        remedy = f"To add the {extra} extra, run\n  {install_command(extra)}"
+        raise InputError(f"{purpose} needs {error.name}, which is not installed. {remedy}") from None
+
+
+def install_command(extra: str) -> str:
+    """It never asks an index for cnnctl, as the name there may be a stranger's."""
+    if IN_SOURCE_TREE:
+        return pip_command("install", "-e", f"{PACKAGE.parent}[{extra}]")
+    return pip_command("install", *_packages(extra))
+
+
+def _packages(extra: str) -> Iterator[str]:
+    """Naming them leaves this copy as it is, even if the wheel or branch that it came from is gone."""
+    from importlib.metadata import requires
+
+    from packaging.requirements import Requirement
+
+    for requirement in map(Requirement, requires("cnnctl") or ()):
+        if requirement.marker and requirement.marker.evaluate({"extra": extra}):
+            requirement.marker = None
+            yield str(requirement)
+
+
+def pip_command(action: str, *arguments: str) -> str:
+    """For the running environment, whether or not it is activated. Those that uv makes have no pip."""
+    if importlib.util.find_spec("pip"):
+        return command_line(sys.executable, "-m", "pip", action, *arguments)
+    return command_line("uv", "pip", action, "--python", sys.executable, *arguments)

@@ -1,0 +1,31 @@
+import shlex
+
+import pytest
+
+from cnnctl.installation import PACKAGE, install_command
+from cnnctl.shell import command_line
+
+
+@pytest.fixture(autouse=True)
+def posix(monkeypatch):
+    monkeypatch.setattr("sys.platform", "linux")
+
+
+def test_an_installed_copy_names_this_python_and_the_packages_of_the_extra_alone(monkeypatch):
+    listed = ["numpy>=2", "a[b]>=1; extra == 'x'", "c; extra == 'y'", "d; os_name == 'z' and extra == 'x'"]
+    monkeypatch.setattr("cnnctl.installation.IN_SOURCE_TREE", False)
+    monkeypatch.setattr("importlib.metadata.requires", lambda name: listed)
+    monkeypatch.setattr("sys.executable", "/my env/python")
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: True)
+    assert shlex.split(install_command("x")) == ["/my env/python", "-m", "pip", "install", "a[b]>=1"]
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    assert shlex.split(install_command("y")) == ["uv", "pip", "install", "--python", "/my env/python", "c"]
+
+
+def test_a_source_tree_is_named_by_its_whole_path():
+    assert shlex.split(install_command("onnx"))[-2:] == ["-e", f"{PACKAGE.parent}[onnx]"]
+
+
+def test_commands_are_quoted_for_windows_there(monkeypatch):
+    monkeypatch.setattr("sys.platform", "win32")
+    assert command_line("pip", r"C:\a.yaml", r"my runs\b", "c>=1") == r'pip C:\a.yaml "my runs\b" "c>=1"'
