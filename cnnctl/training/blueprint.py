@@ -148,4 +148,9 @@ def precision_for(job: Job, backend: Backend, size: tuple[int, int]) -> Precisio
     if DType[job.precision] not in backend.precisions:
         offered = " or ".join(dtype.name for dtype in backend.precisions)
         raise InputError(f"{backend.name} cannot run in {job.precision}. Set precision to {offered}.")
+    if job.precision == "float16" and job.parallel.loose:
+        raise InputError(
+            f"float16 needs all workers to agree on its loss scale at each step, which {job.parallel.mode} "
+            "mode does not. Set parallel.mode to sync, or use another precision."
+        )
     return Precision(DType[job.precision], backend.wide_sums)

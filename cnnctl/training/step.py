@@ -67,7 +67,7 @@ class Step:
         targets = self._forward(graph, job, data)
         with graph.within("loss"):
             loss_sum, shares = self._loss(graph, job, data, targets)
-        self.state = State(job, self.network, precision.real)
+        self.state = State(job, self.network, precision)
         found = self._backward(graph, loss_sum)
         keep = [loss_sum, *found.values(), *([shares] if shares else [])]
         passes = fuse(graph.ops, keep, backend.fuses_convolutions)
@@ -158,6 +158,8 @@ class Step:
             raise InputError("the model has nothing to train. Give it a layer whose lr_mult is above 0.")
         with graph.within("loss"):
             mean = graph.map(lambda total: total / self.feed.count.to(total.dtype), loss_sum)
+            if scale := self.state.loss_scale:
+                mean = graph.map(lambda mean: mean * scale.factor, mean)
             found = gradients(graph, mean, [parameter.tensor for parameter in trained])
         return {parameter.name: found[parameter.tensor] for parameter in trained}
 

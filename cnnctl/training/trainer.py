@@ -62,6 +62,8 @@ class Trainer:
             self.runtime.write(buffer, flat)
         for name, buffer in state.history.items():
             self.runtime.write(buffer, job.optimizer.history[name])
+        if scale := state.loss_scale:
+            self.runtime.write(scale.buffer, scale.at_start())
         self._set_counters(step=0, loss_sum=0)
 
     def restore(self, tensors: Arrays, step: int, loss_sum: float) -> None:

@@ -4,29 +4,32 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from cnnctl.graph.builder import Graph
+from cnnctl.graph.builder import Graph, Precision
 from cnnctl.graph.dtypes import DType
-from cnnctl.graph.expr import Expr, Value
-from cnnctl.graph.maths import minimum, sqrt
+from cnnctl.graph.expr import NEVER, Expr, Value
+from cnnctl.graph.maths import minimum, sqrt, where
 from cnnctl.graph.tensor import Tensor
 from cnnctl.job import Job
 from cnnctl.layers import Network
-from cnnctl.optim import MatrixOptimizer
+from cnnctl.optim import MatrixOptimizer, Optimizer
 from cnnctl.training.checkpoint import TRAINING
 from cnnctl.training.feed import Feed
+from cnnctl.training.loss_scale import LossScale
 from cnnctl.training.parameters import Group, Segments, all_segments, groups, trained_parameters
 
 
 class State:
     """The buffers that training changes."""
 
-    def __init__(self, job: Job, network: Network, real: DType) -> None:
+    def __init__(self, job: Job, network: Network, precision: Precision) -> None:
+        real = precision.real
         self.whole, self.trained = all_segments(network), Segments(trained_parameters(network))
         self.values = self.whole.buffer("values", real)
         self.averages = self.whole.buffer("averages", real) if job.train.ema else None
         self.history = {name: self.trained.buffer(name, real) for name in job.optimizer.history}
         self.groups = list(groups(self.trained, matrices_apart=isinstance(job.optimizer, MatrixOptimizer)))
         self.statistics = network.statistics
+        self.loss_scale = LossScale() if precision.storage is DType.float16 else None
 
     @property
     def weights(self) -> Tensor:
@@ -37,14 +40,27 @@ class State:
         """Each buffer, by the prefix of its parameters' names in a checkpoint."""
         own = {f"{TRAINING}weights/": (self.whole, self.values)} if self.averages else {}
         history = {f"{TRAINING}history/{name}/": (self.trained, h) for name, h in self.history.items()}
-        return {"": (self.whole, self.weights), **own, **history}
+        sections = {"": (self.whole, self.weights), **own, **history}
+        if scale := self.loss_scale:
+            sections[f"{TRAINING}loss_scale/"] = (scale.segments, scale.buffer)
+        return sections
+
+    @property
+    def derived(self) -> list[Tensor]:
+        """The buffers that only the update reads: the averages and the history."""
+        return [*filter(None, [self.averages]), *self.history.values()]
 
 
 class Portion(NamedTuple):
     """What one of several workers updates."""
 
     groups: list[Group]
-    squares: Tensor | None  # of all workers' gradients, summed, where clipping needs it
+    squares: Tensor | None  # of all workers' gradients, summed, where the update needs it
+
+
+def needs_squares(job: Job, state: State) -> bool:
+    """Whether the update must first know the sum of all squared gradients."""
+    return job.train.clip_norm is not None or state.loss_scale is not None
 
 
 def record_update(
@@ -56,44 +72,53 @@ def record_update(
     reweighted: bool,
     portion: Portion | None = None,
 ) -> None:
-    step = feed.batch.step.at()
-    scale = _gradient_scale(
-        graph, job, feed.reweighting if reweighted else 1, gradients, portion.squares if portion else None
-    )
+    squares = portion.squares if portion else None
+    if needs_squares(job, state) and not squares:
+        squares = graph.sum(lambda g: g * g, gradients)
+    scale, step, skips = feed.reweighting if reweighted else 1, feed.batch.step.at(), NEVER
+    if (loss_scale := state.loss_scale) and squares:
+        scale, skips = scale / loss_scale.factor, loss_scale.skips(squares)
+        step -= loss_scale.skipped_steps
+    if (limit := job.train.clip_norm) is not None and squares:
+        scale = graph.map(lambda s: _clipped(scale, sqrt(s), limit), squares).at()
 
-    def averaged(group: Group, new: Expr) -> dict[Tensor, Expr]:
-        if not (state.averages and job.train.ema):
-            return {}
-        average = group.of(state.averages)
-        return {average: _moving_average(_element(average), new, job.train.ema, step)}
-
-    optimizer = job.optimizer
     for group in (portion or state).groups:
-        values, rate = group.of(state.values), feed.rate * group.lr_mult
-        history = {name: group.of(buffer) for name, buffer in state.history.items()}
-        old = {name: _element(tensor) for name, tensor in history.items()}
-        w, g = _element(values), _element(group.of(gradients)) * scale
-        if group.matrix and isinstance(optimizer, MatrixOptimizer):
-            with graph.within(group.matrix):
-                new, remembered = optimizer.update_matrix(
-                    graph, group.shape, w, g, old, rate, group.decay_mult
-                )
-        else:
-            new, remembered = optimizer.update(w, g, old, rate, step, group.decay_mult)
-        graph.assign({values: new, **{history[n]: h for n, h in remembered.items()}, **averaged(group, new)})
+        g = _element(group.of(gradients)) * scale
+        new = _optimized(graph, job.optimizer, state, group, g, feed.rate * group.lr_mult, step)
+        new = {tensor: where(skips, _element(tensor), value) for tensor, value in new.items()}
+        graph.assign(new | _averaged(job, state, group, next(iter(new.values())), step))
 
     untrained = Group(0, 0, state.trained.size, (state.whole.size - state.trained.size,))
     if state.averages and untrained.shape[0]:
-        graph.assign(averaged(untrained, _element(untrained.of(state.values))))
+        graph.assign(_averaged(job, state, untrained, _element(untrained.of(state.values)), step))
+    if loss_scale:
+        loss_scale.adjust(graph, skips)
 
 
-def _gradient_scale(graph: Graph, job: Job, scale: Value, gradients: Tensor, squares: Tensor | None) -> Value:
-    """Clipping follows PyTorch's clip_grad_norm_."""
-    limit = job.train.clip_norm
-    if limit is None:
-        return scale
-    squares = squares or graph.sum(lambda g: g * g, gradients)
-    return graph.map(lambda s: scale * minimum(limit / (sqrt(s) * scale + 1e-6), 1), squares).at()
+def _optimized(
+    graph: Graph, optimizer: Optimizer, state: State, group: Group, g: Expr, rate: Expr, step: Expr
+) -> dict[Tensor, Expr]:
+    """A group's new values, and then its history."""
+    values, history = group.of(state.values), {name: group.of(flat) for name, flat in state.history.items()}
+    w, old = _element(values), {name: _element(tensor) for name, tensor in history.items()}
+    if group.matrix and isinstance(optimizer, MatrixOptimizer):
+        with graph.within(group.matrix):
+            new, remembered = optimizer.update_matrix(graph, group.shape, w, g, old, rate, group.decay_mult)
+    else:
+        new, remembered = optimizer.update(w, g, old, rate, step, group.decay_mult)
+    return {values: new} | {history[name]: value for name, value in remembered.items()}
+
+
+def _clipped(scale: Value, norm: Expr, limit: float) -> Expr:
+    """The gradients' factor, lowered as PyTorch's clip_grad_norm_ would."""
+    return scale * minimum(limit / (norm * scale + 1e-6), 1)
+
+
+def _averaged(job: Job, state: State, group: Group, new: Expr, step: Expr) -> dict[Tensor, Expr]:
+    if not (state.averages and job.train.ema):
+        return {}
+    average = group.of(state.averages)
+    return {average: _moving_average(_element(average), new, job.train.ema, step)}
 
 
 def _moving_average(average: Expr, new: Expr, decay: float, step: Expr) -> Expr:

@@ -35,7 +35,7 @@ class Interpreter:
 class ReferenceBackend(HostBackend):
     name = "reference"
     description = "NumPy, for checking results"
-    precisions = (DType.float64, DType.float32)
+    precisions = (DType.float64, DType.float32, DType.float16)
 
     def algorithms(self, conv: Conv) -> list[Algorithm]:
         return [Algorithm("direct")]

@@ -49,8 +49,7 @@ class SyncReplica(Replica):
 
     def __init__(self, crew: Crew, blueprint: Blueprint) -> None:
         super().__init__(crew, blueprint)
-        sliced = [flat for _, flat in self.state.sections().values() if flat is not self.state.values]
-        gathering = Program([blueprint.step.sharing.gathering(sliced)])
+        gathering = Program([blueprint.step.sharing.gathering(self.state.derived)])
         self._gathering = self.runtime.link(plan(gathering, blueprint.backend), self._linker)
 
     def run(self, count: int) -> None:

@@ -19,7 +19,7 @@ from cnnctl.job import Job
 from cnnctl.kernels.language import bitcast
 from cnnctl.training.feed import Feed
 from cnnctl.training.parameters import ALIGNMENT, Group
-from cnnctl.training.update import Portion, State
+from cnnctl.training.update import Portion, State, needs_squares
 
 MOST_BUCKETS = 8
 SMALLEST_BUCKET = 2**16  # elements
@@ -127,7 +127,7 @@ class Sharing:
     def _portion(self, graph: Graph, totals: Sequence[Tensor]) -> Portion:
         parts = (group.within(spans[self._rank]) for spans in self.buckets for group in self._state.groups)
         groups = [part for part in parts if part]
-        if self._job.train.clip_norm is None:
+        if not needs_squares(self._job, self._state):
             return Portion(groups, None)
         squares = [graph.sum(lambda g: g * g, total).at() for total in totals]
         own = graph.compute((), lambda: _total([const(0, self.gradients.dtype), *squares]))
