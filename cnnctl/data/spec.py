@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from cnnctl.data.augment import Augmentation
 from cnnctl.data.limits import MAX_AUGMENTATIONS, MAX_INPUTS, MAX_SIDE
@@ -14,7 +14,7 @@ from cnnctl.data.preprocessing import Resize
 from cnnctl.layers import INPUT
 from cnnctl.layers.base import Name
 from cnnctl.spec import Spec, absolute, mistake
-from cnnctl.tasks.base import distinct
+from cnnctl.tasks.base import Means, Stds, distinct
 
 KnownName = Literal["mnist", "fashion-mnist", "cifar10", "cifar100"]
 KNOWN_NAMES: tuple[KnownName, ...] = get_args(KnownName)
@@ -41,15 +41,12 @@ def _pair(given: object) -> object:
     return [given, given] if isinstance(given, int) else given
 
 
-def _listed(given: object) -> object:
-    return [given] if isinstance(given, int | float) else given
-
-
+Title = str | int  # without a header, columns are numbered
 Percent = Annotated[float, Field(ge=0, le=100)]
 ColumnNames = Annotated[
     tuple[str, ...],
     Field(min_length=1),
-    BeforeValidator(lambda given: [given] if isinstance(given, str | int) else given, str | list[str]),
+    BeforeValidator(lambda given: [given] if isinstance(given, Title) else given, Title | list[Title]),
     AfterValidator(distinct),
 ]
 
@@ -57,12 +54,10 @@ ColumnNames = Annotated[
 class Normalize(Spec):
     """Each pixel becomes (pixel - mean) / std, with one value for every channel or one for all."""
 
-    mean: Annotated[tuple[float, ...], BeforeValidator(_listed), Field(min_length=1)] = Field(
-        description="Subtracted from each channel, after integer pixels are scaled to 0..1."
+    mean: Means = Field(
+        min_length=1, description="Subtracted from each channel, after integer pixels are scaled to 0..1."
     )
-    std: Annotated[tuple[PositiveFloat, ...], BeforeValidator(_listed), Field(min_length=1)] = Field(
-        description="Each channel is then divided by it."
-    )
+    std: Stds = Field(min_length=1, description="Each channel is then divided by it.")
 
 
 class Percentiles(Spec):
@@ -93,6 +88,15 @@ def _normalization(given: object) -> object:
 
 Location = Annotated[KnownName | Path, BeforeValidator(locate)]
 Side = Annotated[int, Field(ge=1, le=MAX_SIDE, strict=True)]
+Size = Annotated[tuple[Side, Side], BeforeValidator(_pair, Side | tuple[Side, Side])]
+HeldOut = Annotated[
+    Literal["none"] | KnownName | float | Path,
+    BeforeValidator(_held_out, Literal["none"] | KnownName | float | Path | None),
+]
+Normalization = Annotated[
+    Literal["auto", "none"] | Normalize | Percentiles,
+    BeforeValidator(_normalization, Literal["auto", "none", "percentiles"] | Normalize | Percentiles | None),
+]
 
 
 class DataSpec(Spec):
@@ -101,7 +105,7 @@ class DataSpec(Spec):
     train: Location = Field(
         description="Class folders; images and masks; a CSV, .npz, IDX or CIFAR file; a known name."
     )
-    val: Annotated[Literal["none"] | KnownName | float | Path, BeforeValidator(_held_out)] = Field(
+    val: HeldOut = Field(
         0.1, description="Validation data, a fraction of train, or none. A known name means its test split."
     )
     test: Location | None = Field(None, description="Data to score once, when training ends.")
@@ -118,7 +122,7 @@ class DataSpec(Spec):
     inputs: Annotated[dict[Name, ColumnNames], Field(min_length=1, max_length=MAX_INPUTS)] | None = Field(
         None, description="For several inputs: each one's array, column of images, or columns of numbers."
     )
-    size: Annotated[tuple[Side, Side], BeforeValidator(_pair)] | None = Field(
+    size: Size | None = Field(
         None,
         description="Height and width, or one for both. By default the weights', or else the images' own.",
     )
@@ -133,9 +137,7 @@ class DataSpec(Spec):
     unreadable: Literal["refuse", "skip"] = Field(
         "refuse", description="skip lists unreadable files and trains without them."
     )
-    normalize: Annotated[
-        Literal["auto", "none"] | Normalize | Percentiles, BeforeValidator(_normalization)
-    ] = Field(
+    normalize: Normalization = Field(
         "auto",
         description="auto takes the weights' own mean and std, or else the training set's. percentiles "
         "scales each image by itself.",

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat
 
 from cnnctl.errors import InputError
 from cnnctl.graph.tensor import Shape
@@ -26,6 +26,12 @@ def distinct(names: tuple[str, ...]) -> tuple[str, ...]:
     return names
 
 
+def _listed(given: object) -> object:
+    return [given] if isinstance(given, int | float) else given
+
+
+Means = Annotated[tuple[float, ...], BeforeValidator(_listed, float | list[float])]
+Stds = Annotated[tuple[PositiveFloat, ...], BeforeValidator(_listed, PositiveFloat | list[PositiveFloat])]
 Names = Annotated[tuple[str, ...], Field(max_length=MAX_CLASSES), AfterValidator(distinct)]
 DENSE_HEAD = "end the model with {type: dense, units: classes}"
 
@@ -67,10 +73,7 @@ class Answer(Protocol):
 
 
 class Task(Kind):
-    """Settings that a job leaves open are filled in from the training data, and kept in the checkpoint.
-
-    Targets are stored as a class (N,), a row of numbers (N, names) or a mask (N, H, W) for each sample.
-    """
+    """What an output means. Settings left open come from the training data, and stay in the checkpoint."""
 
     metrics: ClassVar[dict[str, int]]  # each with 1 where higher is better, and -1 where lower is
     monitor: ClassVar[str]  # the one that picks the best epoch
@@ -98,7 +101,7 @@ class Task(Kind):
 
     @abstractmethod
     def stored(self, annotation: Annotation) -> Array | Masks:
-        """The targets of any data, in the order of `names`."""
+        """The targets of any data: classes (N,), rows of numbers in the order of `names`, or masks."""
 
     def blank(self, image: tuple[int, int]) -> Array:
         """Zeros with the shape and type of one stored target."""

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
-from pydantic import BeforeValidator, Field, PositiveFloat
+from pydantic import Field
 
 from cnnctl.errors import InputError
 from cnnctl.layers import Activation, Layer, Loss
 from cnnctl.tasks.annotations import Annotation, Array, Indices
-from cnnctl.tasks.base import Names, Task, mean_share
-
-Listed = BeforeValidator(lambda given: [given] if isinstance(given, int | float) else given)
+from cnnctl.tasks.base import Means, Names, Stds, Task, mean_share
 
 
 @dataclass(frozen=True)
@@ -46,10 +44,10 @@ class Regression(Task):
     exported_as: ClassVar = "values"
     type: Literal["regression"] = "regression"
     targets: Names = Field((), description="Names for the outputs. By default the columns' own.")
-    mean: Annotated[tuple[float, ...], Listed] = Field(
+    mean: Means = Field(
         (), description="Of each target. By default the training rows', or 0 after a last activation."
     )
-    std: Annotated[tuple[PositiveFloat, ...], Listed] = Field(
+    std: Stds = Field(
         (), description="Of each target. By default the training rows', or 1 after a last activation."
     )
 
