@@ -99,6 +99,10 @@ class Backend(ABC):
     @abstractmethod
     def free_bytes(self) -> int: ...
 
+    def room_for_data(self) -> float:
+        """The bytes of the largest data set to keep on the device. The feature maps need the rest."""
+        return self.free_bytes() / 4
+
     @abstractmethod
     def allocate(self, nbytes: int) -> Any:
         """A buffer of zeros."""
@@ -111,6 +115,14 @@ class Backend(ABC):
 
     @abstractmethod
     def write(self, address: Address, data: Bytes) -> None: ...
+
+    def staging(self, nbytes: int) -> Bytes:
+        """Host memory that the device copies from quickly."""
+        return np.empty(nbytes, np.uint8)
+
+    def write_beside(self, address: Address, data: Bytes) -> None:
+        """As `write`, for bytes that no run under way touches, so that it need not wait for them."""
+        self.write(address, data)
 
     @abstractmethod
     def read(self, address: Address, nbytes: int) -> Bytes:

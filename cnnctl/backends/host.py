@@ -25,6 +25,9 @@ class HostBackend(Backend):
     def free_bytes(self) -> int:
         return int(min(psutil.virtual_memory().available, memory_left())) // self.tenants
 
+    def room_for_data(self) -> float:
+        return math.inf  # it is used where it lies
+
     def allocate(self, nbytes: int) -> Bytes:
         # NumPy asks the system for huge pages on large arrays, which spares the kernels TLB misses.
         spacious = np.zeros(nbytes + ALIGNMENT, np.uint8)

@@ -36,7 +36,7 @@ MOST_BYTES = 2**23  # of the journal
 def epochs_per_call(blueprint: Blueprint) -> int:
     """Zero for a job that would gain nothing, or whose settings rule it out."""
     job, batching, (step, inference) = blueprint.job, blueprint.batching, blueprint.plans
-    if job.parallel.workers > 1:
+    if job.parallel.workers > 1 or blueprint.step.stream:
         return 0
     if job.memory.limit or job.train.checkpoint_every < 1 or blueprint.data.signature.task.per_pixel:
         return 0

@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cnnctl.backends.base import Backend
+from cnnctl.backends.base import Backend, Executable
 from cnnctl.compiler.fusion import fuse
 from cnnctl.compiler.gradients import gradients
-from cnnctl.compiler.plan import Program
+from cnnctl.compiler.plan import Plan, Program
+from cnnctl.compiler.runtime import Linker, Runtime
 from cnnctl.data import Data, Fields, assemble, for_device
 from cnnctl.errors import InputError
+from cnnctl.graph.batch import Batch
 from cnnctl.graph.builder import Graph, Precision
 from cnnctl.graph.collectives import summed
 from cnnctl.graph.dtypes import DType
@@ -22,11 +24,12 @@ from cnnctl.graph.maths import where
 from cnnctl.graph.ops import Op
 from cnnctl.graph.tensor import Tensor
 from cnnctl.job import Job
-from cnnctl.layers import Loss, build_network, flatten
+from cnnctl.layers import Loss, Network, build_network, flatten
 from cnnctl.layers.norms import BatchNorm
 from cnnctl.training.feed import Batching, Feed, per_share
 from cnnctl.training.parallel.sharing import Sharing
 from cnnctl.training.parameters import tensors_by_name
+from cnnctl.training.streaming import SLOTS, Stream, Streaming
 from cnnctl.training.update import State, record_update
 
 
@@ -53,20 +56,30 @@ def _batching(job: Job, data: Data, rank: int) -> Batching:
     return batching
 
 
+def _network(graph: Graph, batch: Batch, job: Job, data: Data, inputs: Mapping[str, Tensor]) -> Network:
+    layers, signature = job.model.resolved_layers, data.signature
+    network = build_network(graph, batch, layers, inputs, signature.widths, training=True)
+    for name, task in signature.outputs.items():
+        task.check(network.outputs[name].shape[1:], data.preprocessing.size, name)
+    return network
+
+
 class Step:
-    """A description only: nothing here is allocated or compiled."""
+    """A description only: making one allocates and compiles nothing."""
 
     def __init__(self, job: Job, data: Data, backend: Backend, precision: Precision, rank: int = 0) -> None:
         self.feed = Feed(_batching(job, data, rank), precision)
         if job.parallel.in_step and (job.parallel.batch_norm == "all" or whole_batch_norm(job)):
             self.feed.pool_statistics()
         self.constants: dict[Tensor, NDArray[Any]] = {}  # the data set, and what follows from it
+        self.stream: Stream | None = None  # takes the data set's place there, if it stays on the host
         self._precision = precision
 
         graph = Graph(precision)
-        targets = self._forward(graph, job, data)
+        given = self._assemble(graph, job, data, backend.room_for_data())
+        self.network = _network(graph, self.feed.batch, job, data, given.inputs)
         with graph.within("loss"):
-            loss_sum, shares = self._loss(graph, job, data, targets)
+            loss_sum, shares = self._loss(graph, job, data, given.targets)
         self.state = State(job, self.network, precision)
         found = self._backward(graph, loss_sum)
         keep = [loss_sum, *found.values(), *([shares] if shares else [])]
@@ -77,33 +90,28 @@ class Step:
         self.state.whole.move(tensors_by_name(self.network), self.state.values)
         self.program = self._program(job, passes, loss_sum, shares)
 
+    def link(self, runtime: Runtime, plan: Plan, linker: Linker | None = None) -> Executable:
+        """Makes a plan of this step ready to run."""
+        executable = runtime.link(plan, linker)
+        return Streaming(self.stream, executable, runtime) if self.stream else executable
+
     def _constant(self, values: NDArray[Any]) -> Tensor:
         tensor = Tensor(values.shape, DType[values.dtype.name], "data", persistent=True)
         self.constants[tensor] = values
         return tensor
 
-    def _forward(self, graph: Graph, job: Job, data: Data) -> Mapping[str, Tensor]:
-        """Builds the network, and returns its targets."""
+    def _assemble(self, graph: Graph, job: Job, data: Data, room: float) -> Fields[Tensor]:
+        """The batch, from a data set that is on the device if it fits that many bytes."""
         feed, train, signature = self.feed, data.train, data.signature
-        stored = for_device(Fields(train.inputs, train.targets), signature, graph.precision.real).map(
-            self._constant
-        )
-        sizes = self._constant(np.asarray(train.sizes)) if data.preprocessing.resize == "patch" else None
-        given = assemble(
-            graph,
-            feed.batch,
-            stored,
-            feed.sample_of_row,
-            feed.batching.rows,
-            signature,
-            job.data.augment,
-            sizes,
-        )
-        layers = job.model.resolved_layers
-        self.network = build_network(graph, feed.batch, layers, given.inputs, signature.widths, training=True)
-        for name, task in signature.outputs.items():
-            task.check(self.network.outputs[name].shape[1:], data.preprocessing.size, name)
-        return given.targets
+        arrays = for_device(Fields(train.inputs, train.targets), signature, graph.precision.real)
+        stream = Stream(feed)
+        if sum(array.nbytes for array in arrays) > room and SLOTS * stream.rows < len(train):
+            self.stream = stream
+        place = stream.window if self.stream else self._constant
+        sizes = place(np.asarray(train.sizes)) if data.preprocessing.resize == "patch" else None
+        sample_of_row, rows = (self.stream or feed).sample_of_row, feed.batching.rows
+        stored = arrays.map(place)
+        return assemble(graph, feed.batch, stored, sample_of_row, rows, signature, job.data.augment, sizes)
 
     def _loss(
         self, graph: Graph, job: Job, data: Data, targets: Mapping[str, Tensor]

@@ -46,7 +46,7 @@ class Trainer:
         step = blueprint.step
         self.blueprint, self.feed, self._state = blueprint, step.feed, step.state
         self.runtime = Runtime(blueprint.backend, [*rivals, *blueprint.plans], step.constants)
-        self.executable = self.runtime.link(blueprint.plans[0])
+        self.executable = step.link(self.runtime, blueprint.plans[0])
         self.runtime.write(self.feed.batch.seed, np.uint32(blueprint.job.seed).view(np.int32))
 
     @cached_property

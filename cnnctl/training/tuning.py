@@ -71,7 +71,7 @@ def _race(plain: Blueprint, tuned: Blueprint, weights: Arrays) -> tuple[float, f
     """The least seconds per step of each. They take turns on one set of buffers."""
     trainer = Trainer(tuned, rivals=plain.plans[:1])
     trainer.start(weights)
-    rivals = [] if plain.choices == tuned.choices else [trainer.runtime.link(plain.plans[0])]
+    rivals = [] if plain.choices == tuned.choices else [plain.step.link(trainer.runtime, plain.plans[0])]
     time_steps(trainer, 1)  # touches all memory
     executables, count = [*rivals, trainer.executable], steps_per_round(trainer, time_steps(trainer, 1))
 

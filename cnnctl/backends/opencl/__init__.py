@@ -122,6 +122,9 @@ class OpenClBackend(GpuBackend):
         free = self._device.global_mem_size - sum(buffer.nbytes for buffer in self._buffers)
         return int(min(free, psutil.virtual_memory().available) if self._device.host_unified_memory else free)
 
+    def room_for_data(self) -> float:
+        return min(super().room_for_data(), self.largest_buffer)
+
     def allocate(self, nbytes: int) -> Buffer:
         if nbytes > self.largest_buffer:
             raise InputError(

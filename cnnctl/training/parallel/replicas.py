@@ -25,7 +25,7 @@ class Replica(ABC):
         self.crew, self.feed, self.state, self.spec = crew, step.feed, step.state, job.parallel
         self.runtime = Runtime(blueprint.backend, blueprint.plans, step.constants)
         self._linker = linker_for(crew, blueprint.backend, own_card=":" not in job.device)
-        self.executable = self.runtime.link(blueprint.plans[0], self._linker)
+        self.executable = step.link(self.runtime, blueprint.plans[0], self._linker)
         self.predictor = Predictor(blueprint.inference, blueprint.plans[1], self.runtime)
         self.runtime.write(self.feed.batch.first_row, crew.rank * self.feed.batching.rows)
 

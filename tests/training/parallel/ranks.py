@@ -7,13 +7,14 @@ import time
 from pathlib import Path
 
 import cnnctl
+from cnnctl.backends.host import HostBackend
 from cnnctl.training.parallel import sharing
 from cnnctl.training.parallel.server import AsyncReplica
 from cnnctl.training.signals import Interrupted
 from tests.runs import Stopper
 
 sharing.SMALLEST_BUCKET = 128  # so that a tiny network has several
-compute = AsyncReplica._compute
+compute, room_for_data = AsyncReplica._compute, HostBackend.room_for_data
 
 
 def compute_slowly(replica, work):
@@ -33,6 +34,7 @@ def compute_slowly(replica, work):
 
 AsyncReplica._compute = compute_slowly
 for job, overrides, out, stop_after in json.loads(sys.argv[1]):
+    HostBackend.room_for_data = (lambda _: 0) if out.startswith("streamed") else room_for_data
     watcher = Stopper(stop_after, signal.SIGTERM) if stop_after else None
     try:
         cnnctl.train(job, overrides, out=out, resume=True, watcher=watcher)

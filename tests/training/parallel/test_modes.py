@@ -62,6 +62,8 @@ RUNS = {
         ("narrow", [*ALL, *CPU, "parallel.transport=bfloat16"], 0),
         ("moved", ALL, 7),
         ("sliced", [*ALL, "train.micro_batch=2"], 0),
+        ("streamed", [*ALL, "train.micro_batch=2"], 0),
+        ("half", [*ALL, "precision=float16"], 0),
         ("stale-0", [*LOOSE, "parallel.mode=async", "parallel.staleness=0"], 0),
         ("stale-2", [*LOOSE, "parallel.mode=async", "parallel.staleness=2"], 0),
     ],
@@ -104,6 +106,14 @@ def distance(one, other):
 @pytest.mark.parametrize("workers", RUNS)
 def test_sync_matches_one_worker(folder, workers):
     assert distance(folder / f"all-{workers}", alone(folder)) < 1e-9
+
+
+def test_each_worker_streams_its_own_part_of_a_batch(folder):
+    assert outcome(folder / "streamed") == outcome(folder / "sliced")
+
+
+def test_workers_share_one_loss_scale(folder):
+    assert distance(folder / "half", alone(folder, ["precision=float16"])) < 1e-2
 
 
 def test_the_job_tells_the_options_apart(folder):
