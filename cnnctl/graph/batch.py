@@ -39,11 +39,19 @@ class Batch:
         """The valid row that `row` is or copies."""
         return clamp(self.valid.at() - 1, 0, row)
 
-    def uniform(self, stream: str, row: Expr, element: Value, dtype: DType) -> Expr:
-        """A number in [0, 1), the same wherever and however often it is evaluated."""
+    def uniform(self, stream: str | Expr, row: Expr, element: Value, dtype: DType) -> Expr:
+        """A number in [0, 1), the same wherever and however often it is evaluated.
+
+        `stream` is a name, or its `stream_number` as loaded from a tensor.
+        """
+        number = stream_number(stream) if isinstance(stream, str) else stream
         place = self.first_row.at() + self.source_row(row)
-        bits = _hash([zlib.crc32(stream.encode()), self.seed.at(), self.step.at(), place, element])
+        bits = _hash([number, self.seed.at(), self.step.at(), place, element])
         return (bits >> 8).to(DType.int32).to(dtype) * 2.0**-24
+
+
+def stream_number(name: str) -> int:
+    return zlib.crc32(name.encode())
 
 
 def _hash(words: Sequence[Value]) -> Expr:

@@ -6,6 +6,8 @@ import math
 from abc import abstractmethod
 from typing import Literal
 
+from pydantic import Field
+
 from cnnctl.graph import maths
 from cnnctl.graph.expr import Expr
 from cnnctl.graph.maths import clamp, erf, exp, maximum, where
@@ -47,7 +49,7 @@ class LeakyReLU(Activation):
     """x where positive, else negative_slope * x."""
 
     type: Literal["leaky_relu"] = "leaky_relu"
-    negative_slope: float = 0.01
+    negative_slope: float = Field(0.01, description="The factor on negative values.")
 
     def formula(self, x: Expr) -> Expr:
         return where(x > 0, x, self.negative_slope * x)
@@ -57,7 +59,7 @@ class GELU(Activation):
     """x times the normal distribution function of x, or its approximation by tanh."""
 
     type: Literal["gelu"] = "gelu"
-    approximate: Literal["none", "tanh"] = "none"
+    approximate: Literal["none", "tanh"] = Field("none", description="Whether to use the approximation.")
 
     def formula(self, x: Expr) -> Expr:
         if self.approximate == "tanh":
@@ -111,10 +113,10 @@ class StopGradient(Layer):
 
 
 class PReLU(Learned):
-    """x where positive, else weight * x. The weight starts at 0.25: one in all, or one `per_channel`."""
+    """x where positive, else weight * x. The weight is learned, and starts at 0.25."""
 
     type: Literal["prelu"] = "prelu"
-    per_channel: bool = False
+    per_channel: bool = Field(False, description="A weight for each channel, instead of one for all.")
 
     @property
     def roles(self) -> tuple[Role, ...]:
@@ -127,7 +129,7 @@ class PReLU(Learned):
 
 
 class Softmax(Layer):
-    """exp(x), scaled to add up to 1 over the channels."""
+    """exp(x), scaled to add up to 1 over the channels. A loss has its own, so no classifier ends in it."""
 
     type: Literal["softmax"] = "softmax"
 

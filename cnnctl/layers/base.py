@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from cnnctl.graph.batch import Batch
 from cnnctl.graph.builder import Graph
+from cnnctl.graph.expr import Expr
 from cnnctl.graph.tensor import Tensor
 from cnnctl.layers.initializers import Initializer
 from cnnctl.layers.parameters import Layout
@@ -68,16 +69,22 @@ class Builder(Protocol):
     def statistic(self, layer: Learned, role: str, size: int, init: Initializer) -> Tensor:
         """State that the layer updates itself."""
 
+    def stream(self, layer: Layer) -> Expr:
+        """For `batch.uniform`, in a layer that `draws`."""
+
     def owner(self, layer: Learned) -> Learned:
         """The layer whose parameters this one uses."""
 
 
 class Layer(Kind):
-    """A step of a network. It reads the layer before it, or the one that `from` names."""
+    """A step of a network. Where PyTorch has the same layer, meaning, defaults and first weights are its."""
 
     branches: ClassVar[tuple[str, ...]] = ()  # the fields that hold nested layers
-    name: Name | None = None
-    from_: Name | tuple[Name, ...] | None = Field(None, alias="from")
+    draws: ClassVar[bool] = False  # whether it takes random numbers
+    name: Name | None = Field(None, description="For `from`, `share` and weight files. By default TYPEn.")
+    from_: Name | tuple[Name, ...] | None = Field(
+        None, alias="from", description="The layer or input that it reads. By default the one before it."
+    )
 
     @model_validator(mode="after")
     def _reads(self) -> Self:
@@ -103,11 +110,19 @@ class Learned(Layer):
     """A layer with parameters. A multiplier is one number for all of them, or one per role."""
 
     decays: ClassVar[bool] = False  # whether the weight decays unless told otherwise; a bias never does
-    init: Initializer | None = None
-    bias_init: Initializer | None = None
-    lr_mult: Multiplier | dict[Role, Multiplier] = 1.0
-    decay_mult: Multiplier | dict[Role, Multiplier] | None = None
-    share: Name | None = None
+    init: Initializer | None = Field(None, description="The weight's first values. By default as in PyTorch.")
+    bias_init: Initializer | None = Field(None, description="The same for the bias.")
+    lr_mult: Multiplier | dict[Role, Multiplier] = Field(
+        1.0, description="Multiplies the learning rate of both, or of `weight` or `bias`. 0 freezes."
+    )
+    decay_mult: Multiplier | dict[Role, Multiplier] | None = Field(
+        None,
+        description="The same for weight decay. By default 1 for a convolution's or dense layer's weight, "
+        "else 0.",
+    )
+    share: Name | None = Field(
+        None, description="An earlier layer of the same type, whose parameters it uses. Gradients add up."
+    )
 
     @model_validator(mode="after")
     def _settings_apply(self) -> Self:

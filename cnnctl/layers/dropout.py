@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 from pydantic import Field
 
@@ -11,11 +11,14 @@ from cnnctl.graph.maths import where
 from cnnctl.graph.tensor import Tensor, flat_offset
 from cnnctl.layers.base import Builder, Layer
 
+RATE = "The probability of being dropped."
+
 
 class Dropping(Layer):
     """Zero with probability `rate`, else x / (1 - rate)."""
 
-    rate: float = Field(0.5, ge=0, lt=1)
+    draws: ClassVar[bool] = True
+    rate: float = Field(0.5, ge=0, lt=1, description=RATE)
 
     def draw(self, x: Tensor, position: tuple[Expr, ...]) -> Value:
         """Which of a sample's random numbers decides on this position."""
@@ -23,23 +26,24 @@ class Dropping(Layer):
 
     def build(self, net: Builder, x: Tensor, /) -> Tensor:
         def formula(row: Expr, *position: Expr) -> Expr:
-            chance = net.batch.uniform(str(self.name), row, self.draw(x, position), net.graph.precision.real)
+            element = self.draw(x, position)
+            chance = net.batch.uniform(net.stream(self), row, element, net.graph.precision.real)
             return where(chance >= self.rate, x.at(row, *position) * (1 / (1 - self.rate)), 0)
 
         return net.graph.compute(x.shape, formula, x.dtype) if net.training and self.rate else x
 
 
 class Dropout(Dropping):
-    """Each value is zero with probability `rate`, else x / (1 - rate)."""
+    """While training, each value is zero with probability `rate`, else x / (1 - rate)."""
 
     type: Literal["dropout"] = "dropout"
 
 
 class StochasticDepth(Dropping):
-    """Each whole sample is zero with probability `rate`, else x / (1 - rate). It ends a residual branch."""
+    """Dropout of whole samples. Put it last in a residual's `layers`."""
 
     type: Literal["stochastic_depth"] = "stochastic_depth"
-    rate: float = Field(ge=0, lt=1)
+    rate: float = Field(ge=0, lt=1, description=RATE)
 
     def draw(self, x: Tensor, position: tuple[Expr, ...]) -> Value:
         return 0

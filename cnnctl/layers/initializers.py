@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 import numpy as np
 from numpy.random import Generator
@@ -16,10 +16,15 @@ from cnnctl.spec import Kind, mistake
 
 Floats = NDArray[np.float64]
 Fans = tuple[int, int]
+Gain = Annotated[float, Field(ge=0, le=1e30, description="The standard deviation is gain / sqrt(fan).")]
+MODE = "The fan: the inputs of each output, the outputs of each input, or the mean of the two."
 
 
 class Initializer(Kind):
-    """A distribution, which may depend on the layer's fan-in and fan-out."""
+    """First values for a parameter, as in torch.nn.init.
+
+    By default, convolutions and dense layers draw weight and bias uniformly within 1 / sqrt(fan-in) of zero.
+    """
 
     @abstractmethod
     def draw(self, rng: Generator, shape: Shape, fans: Fans) -> Floats: ...
@@ -29,7 +34,7 @@ class Constant(Initializer):
     """`value` everywhere."""
 
     type: Literal["constant"] = "constant"
-    value: float = 0.0
+    value: float = Field(default=0.0, description="The first value.")
 
     def draw(self, rng: Generator, shape: Shape, fans: Fans) -> Floats:
         return np.full(shape, self.value)
@@ -39,8 +44,8 @@ class Uniform(Initializer):
     """Uniform from `low` to `high`."""
 
     type: Literal["uniform"] = "uniform"
-    low: float = Field(0.0, ge=-1e30)
-    high: float = Field(1.0, le=1e30)
+    low: float = Field(0.0, ge=-1e30, description="The least value.")
+    high: float = Field(1.0, le=1e30, description="The greatest value.")
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -56,8 +61,8 @@ class Normal(Initializer):
     """Gaussian."""
 
     type: Literal["normal"] = "normal"
-    mean: float = 0.0
-    std: float = Field(1.0, ge=0)
+    mean: float = Field(0.0, description="The mean.")
+    std: float = Field(1.0, ge=0, description="The standard deviation.")
 
     def draw(self, rng: Generator, shape: Shape, fans: Fans) -> Floats:
         return rng.normal(self.mean, self.std, shape)
@@ -66,8 +71,8 @@ class Normal(Initializer):
 class Scaled(Initializer):
     """Zero mean, and a standard deviation of gain / sqrt(fan)."""
 
-    mode: Literal["fan_in", "fan_out", "fan_avg"] = "fan_in"
-    gain: float = Field(math.sqrt(2), ge=0, le=1e30)
+    mode: Literal["fan_in", "fan_out", "fan_avg"] = Field(default="fan_in", description=MODE)
+    gain: Gain = math.sqrt(2)
 
     def std(self, fans: Fans) -> float:
         fan = {"fan_in": fans[0], "fan_out": fans[1], "fan_avg": sum(fans) / 2}[self.mode]
@@ -97,16 +102,16 @@ class XavierNormal(KaimingNormal):
     """Gaussian, scaled by the mean of fan-in and fan-out (Glorot and Bengio)."""
 
     type: Literal["xavier_normal"] = "xavier_normal"  # type: ignore[assignment]
-    mode: Literal["fan_avg"] = "fan_avg"
-    gain: float = Field(1.0, ge=0, le=1e30)
+    mode: Literal["fan_avg"] = Field("fan_avg", description=MODE)
+    gain: Gain = 1.0
 
 
 class XavierUniform(KaimingUniform):
     """Uniform, scaled by the mean of fan-in and fan-out (Glorot and Bengio)."""
 
     type: Literal["xavier_uniform"] = "xavier_uniform"  # type: ignore[assignment]
-    mode: Literal["fan_avg"] = "fan_avg"
-    gain: float = Field(1.0, ge=0, le=1e30)
+    mode: Literal["fan_avg"] = Field("fan_avg", description=MODE)
+    gain: Gain = 1.0
 
 
 ZEROS, ONES = Constant(), Constant(value=1)

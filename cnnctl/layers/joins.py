@@ -24,8 +24,8 @@ class Residual(Layer):
 
     branches: ClassVar[tuple[str, ...]] = ("layers", "shortcut")
     type: Literal["residual"] = "residual"
-    layers: tuple[Layer, ...] = Field(min_length=1)
-    shortcut: tuple[Layer, ...] = ()
+    layers: tuple[Layer, ...] = Field(min_length=1, description="The main branch.")
+    shortcut: tuple[Layer, ...] = Field((), description="The other branch, which must give the same shape.")
 
     def build(self, net: Builder, x: Tensor, /) -> Tensor:
         main, shortcut = net.chain(self.layers, x), net.chain(self.shortcut, x)
@@ -40,7 +40,7 @@ class Residual(Layer):
 class Join(Layer):
     """A layer that reads all the layers in `from`."""
 
-    from_: Name | tuple[Name, ...] = Field(alias="from")
+    from_: Name | tuple[Name, ...] = Field(alias="from", description="The layers or inputs that it joins.")
 
     @model_validator(mode="after")
     def _reads(self) -> Self:
@@ -75,7 +75,7 @@ class Distance(Join):
     """The Euclidean length of a - b + eps, over all of a sample's values."""
 
     type: Literal["distance"] = "distance"
-    eps: float = Field(1e-6, ge=0)
+    eps: float = Field(1e-6, ge=0, description="Added to each difference.")
 
     def build(self, net: Builder, /, *inputs: Tensor) -> Tensor:
         if len(inputs) != 2 or inputs[0].shape != inputs[1].shape:

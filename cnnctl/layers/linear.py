@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any, ClassVar, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from cnnctl.graph.convolution import convolve
 from cnnctl.graph.ops import Geometry, Pass
@@ -35,7 +35,9 @@ class Linear(Learned):
 
     decays: ClassVar[bool] = True
     bias: bool | None = True
-    algorithm: Name | dict[Pass, Name] | None = None  # for every pass, or by pass; else tuned or by rule
+    algorithm: Name | dict[Pass, Name] | None = Field(
+        None, description="Pins the algorithm of every pass, or by pass. By default tuned, or chosen by rule."
+    )
 
     @property
     def roles(self) -> tuple[Role, ...]:
@@ -64,8 +66,8 @@ class Dense(Linear):
     """y = W x + b, on the flattened input."""
 
     type: Literal["dense"] = "dense"
-    units: Width
-    bias: bool = True
+    units: Width = Field(description="The outputs. `classes` is the number of the data's classes or targets.")
+    bias: bool = Field(True, description="Whether to add b.")
 
     def build(self, net: Builder, x: Tensor, /) -> Tensor:
         rows, height, width, channels = x.shape
@@ -76,14 +78,14 @@ class Dense(Linear):
 
 
 class Sliding(Linear):
-    """What a convolution and its transpose share. `bias` is true unless a batch norm follows."""
+    """What a convolution and its transpose share."""
 
-    channels: Width
-    kernel: Extents = (3, 3)
-    stride: Extents = (1, 1)
-    dilation: Extents = (1, 1)
-    groups: Count = 1
-    bias: bool | None = None
+    channels: Width = Field(description="Of the output. `classes` is the number of the data's classes.")
+    kernel: Extents = Field((3, 3), description="A filter's height and width.")
+    stride: Extents = Field((1, 1), description="The step from one window to the next.")
+    dilation: Extents = Field((1, 1), description="The step from one tap of a filter to the next.")
+    groups: Count = Field(1, description="Parts the channels into so many separate convolutions.")
+    bias: bool | None = Field(None, description="By default true, unless a batch norm follows.")
 
     @property
     def reach(self) -> tuple[int, int]:
@@ -99,10 +101,12 @@ class Sliding(Linear):
 
 
 class Conv(Sliding):
-    """Cross-correlation with `channels` filters. `same` pads as keeps the size at stride 1."""
+    """Cross-correlation with `channels` filters."""
 
     type: Literal["conv"] = "conv"
-    padding: Literal["same"] | Margins = "same"
+    padding: Literal["same"] | Margins = Field(
+        "same", description="Zeros on each side. `same` keeps the size at stride 1, any odd line going last."
+    )
 
     def build(self, net: Builder, x: Tensor, /) -> Tensor:
         (rows, height, width, inputs), (channels, sizes) = x.shape, self.sizes(net, x)
@@ -123,8 +127,8 @@ class ConvTranspose(Sliding):
     """A convolution's adjoint: size n becomes (n - 1) * stride + kernel - 2 * padding + output_padding."""
 
     type: Literal["conv_transpose"] = "conv_transpose"
-    padding: Margins = (0, 0)
-    output_padding: Margins = (0, 0)
+    padding: Margins = Field((0, 0), description="Lines cut from each side of the output.")
+    output_padding: Margins = Field((0, 0), description="Lines added at the end; fewer than the stride.")
 
     @model_validator(mode="after")
     def _invertible(self) -> Self:

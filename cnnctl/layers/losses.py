@@ -23,11 +23,7 @@ Term = Callable[..., Expr]  # of a position in the output
 
 
 class Loss(Kind):
-    """A batch's loss is the sum over its samples, divided by that of their `shares`.
-
-    A target is a class for each sample (N,), a number for each output (N, outputs), or a class for each
-    pixel (N, H, W), where a negative one is ignored.
-    """
+    """What training minimises: a mean over the batch. Where PyTorch has the same loss, it is that one."""
 
     tasks: ClassVar[tuple[str, ...]]  # that it serves; the first is that of a job which names none
 
@@ -35,7 +31,11 @@ class Loss(Kind):
     def per_sample(
         self, graph: Graph, output: Tensor, target: Tensor, class_weights: Tensor | None = None
     ) -> Tensor:
-        """The loss of every row, valid or not."""
+        """The loss of every row, valid or not. A batch's is their sum, divided by that of their `shares`.
+
+        A target is a class for each sample (N,), a number for each output (N, outputs), or a class for each
+        pixel (N, H, W), where a negative one is ignored.
+        """
 
     def shares(self, graph: Graph, target: Tensor, class_weights: Tensor | None = None) -> Tensor | None:
         """What each row counts for in the mean, unless that is 1."""
@@ -61,9 +61,8 @@ class Pointwise(Loss):
         self, graph: Graph, output: Tensor, target: Tensor, class_weights: Tensor | None = None
     ) -> Tensor:
         def term(*at: Expr) -> Expr:
-            return self.formula(output.at(*at), _wanted(target, at, graph.precision.real)) * (
-                1 / output.shape[3]
-            )
+            wanted = _wanted(target, at, graph.precision.real)
+            return self.formula(output.at(*at), wanted) * (1 / output.shape[3])
 
         return _per_row(graph, output, target, term)
 
@@ -93,7 +92,7 @@ class Huber(Pointwise):
 
     tasks: ClassVar[tuple[str, ...]] = ("regression",)
     type: Literal["huber"] = "huber"
-    delta: Weight = 1.0
+    delta: Weight = Field(1.0, description="The error from which it grows linearly, in standardised units.")
 
     def formula(self, output: Expr, target: Expr) -> Expr:
         error = abs(output - target)
@@ -105,7 +104,7 @@ class Contrastive(Pointwise):
 
     tasks: ClassVar[tuple[str, ...]] = ("similarity",)
     type: Literal["contrastive"] = "contrastive"
-    margin: Weight = 1.0
+    margin: Weight = Field(1.0, description="The distance beyond which an unlike pair costs nothing.")
 
     def formula(self, output: Expr, target: Expr) -> Expr:
         gap = where(target > 0, output, maximum(self.margin - output, 0))
@@ -113,9 +112,11 @@ class Contrastive(Pointwise):
 
 
 class Weighted(Loss):
-    """`weights` are per class: a list, a mapping from names (others get 1), or `balanced`."""
+    """One in which some classes may count for more."""
 
-    weights: Literal["balanced"] | tuple[Weight, ...] | dict[str, Weight] | None = None
+    weights: Literal["balanced"] | tuple[Weight, ...] | dict[str, Weight] | None = Field(
+        None, description="For each class, in order or by name. A class that is not named gets 1."
+    )
 
     @abstractmethod
     def balanced(self, counts: NDArray[Any], samples: int) -> ArrayLike: ...
@@ -128,8 +129,8 @@ class Weighted(Loss):
         if self.weights == "balanced":
             return self.balanced(np.asarray(counts()), samples)
         if isinstance(self.weights, dict):
-            for name in sorted(self.weights.keys() - set(names)):
-                raise InputError(f"{self.origin}loss.weights: {unknown('class', name, names)}")
+            if strays := self.weights.keys() - set(names):
+                raise InputError(f"{self.origin}loss.weights: {unknown('class', min(strays), names)}")
             return [self.weights.get(name, 1.0) for name in names]
         if len(self.weights) != len(names):
             raise InputError(f"{self.origin}loss.weights has {len(self.weights)} for {len(names)} classes")
@@ -137,7 +138,10 @@ class Weighted(Loss):
 
 
 class BinaryCrossEntropy(Weighted):
-    """-w * t * log sigmoid(x) - (1 - t) * log sigmoid(-x), with w the class's weight."""
+    """-w * t * log sigmoid(x) - (1 - t) * log sigmoid(-x), with w the class's weight.
+
+    A `balanced` weight is the class's negative samples divided by its positive ones.
+    """
 
     tasks: ClassVar[tuple[str, ...]] = ("multi_label",)
     type: Literal["binary_cross_entropy"] = "binary_cross_entropy"
@@ -191,10 +195,17 @@ class SoftmaxLoss(Weighted):
 
 
 class CrossEntropy(SoftmaxLoss):
-    """-sum(q * log softmax(x)), with q = (1 - smoothing) * target + smoothing / outputs."""
+    """-sum(q * log softmax(x)), with q = (1 - smoothing) * target + smoothing / outputs.
+
+    It takes raw scores: at least two, and at least one for each class. A `balanced` weight is samples /
+    (classes * the class's samples). A weighted mean divides by the sum of the targets' weights, or by the
+    number of samples once mixup or cutmix has made the targets soft.
+    """
 
     type: Literal["cross_entropy"] = "cross_entropy"
-    smoothing: float = Field(0.0, ge=0, lt=1)
+    smoothing: float = Field(
+        0.0, ge=0, lt=1, description="The share of a target that is spread over all outputs."
+    )
 
     def formula(self, log_probability: Expr, target: Expr, outputs: int) -> Expr:
         return -log_probability * (target * (1 - self.smoothing) + self.smoothing / outputs)
@@ -203,13 +214,13 @@ class CrossEntropy(SoftmaxLoss):
 class Dice(Loss):
     """1 - (2 sum(p * t) + smooth) / (sum(p + t) + smooth), over an image's pixels, averaged over classes.
 
-    p is the softmax. The image's mean cross-entropy is added, times `cross_entropy`.
+    p is the softmax of the output, and t the target.
     """
 
     tasks: ClassVar[tuple[str, ...]] = ("segmentation",)
     type: Literal["dice"] = "dice"
-    smooth: Weight = 1.0
-    cross_entropy: float = Field(0.0, ge=0)
+    smooth: Weight = Field(1.0, description="Keeps a class that an image lacks from dividing by zero.")
+    cross_entropy: float = Field(0.0, ge=0, description="Adds so many times the image's mean cross-entropy.")
 
     def per_sample(
         self, graph: Graph, output: Tensor, target: Tensor, class_weights: Tensor | None = None

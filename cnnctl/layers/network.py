@@ -5,9 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
-from cnnctl.graph.batch import Batch
+from cnnctl.graph.batch import Batch, stream_number
 from cnnctl.graph.builder import Graph
+from cnnctl.graph.dtypes import DType
+from cnnctl.graph.expr import Expr, const
+from cnnctl.graph.maths import where
 from cnnctl.graph.ops import Conv
 from cnnctl.graph.tensor import Tensor
 from cnnctl.layers.base import Layer, Learned, Misfit, Role, dimensions
@@ -63,6 +67,13 @@ def _widths(layers: Sequence[str], ends: Mapping[str, int]) -> dict[str, int]:
     return widths
 
 
+def _entry(values: Sequence[Expr], place: Expr) -> Expr:
+    entry = values[0]
+    for number, value in enumerate(values[1:], 1):
+        entry = where(place < number, entry, value)
+    return entry
+
+
 @dataclass
 class _Builder:
     graph: Graph
@@ -100,6 +111,17 @@ class _Builder:
             shapes = " and ".join(dimensions(x.shape[1:]) for x in inputs)
             raise refusal(layer, f"on input {shapes}, {problem}") from None
         return y
+
+    def stream(self, layer: Layer) -> Expr:
+        return self._streams[str(layer.name)].at()
+
+    @cached_property
+    def _streams(self) -> dict[str, Tensor]:
+        """Views of one table. A constant in the formula would give each layer kernels of its own."""
+        names = [name for name, layer in self.layers.items() if layer.draws]
+        numbers = [const(stream_number(name), DType.uint32) for name in names]
+        table = self.graph.compute((len(names),), lambda place: _entry(numbers, place))
+        return {name: table.view((), place) for place, name in enumerate(names)}
 
     def owner(self, layer: Learned) -> Learned:
         owner = self.layers[layer.share] if layer.share else layer

@@ -20,7 +20,7 @@ from cnnctl.layers.parameters import Layout
 class Norm(Learned):
     """(x - mean) / sqrt(variance + eps) * weight + bias, with a weight and a bias per channel."""
 
-    eps: float = Field(1e-5, gt=0)
+    eps: float = Field(1e-5, gt=0, description="Added to the variance.")
 
     def affine(self, net: Builder, channels: int) -> tuple[Tensor, Tensor]:
         layout = Layout.vector(channels)
@@ -39,7 +39,7 @@ class BatchNorm(Norm):
     """
 
     type: Literal["batch_norm"] = "batch_norm"
-    momentum: float = Field(0.1, ge=0, le=1)
+    momentum: float = Field(0.1, ge=0, le=1, description="Each batch's share in the running statistics.")
 
     def build(self, net: Builder, x: Tensor, /) -> Tensor:
         channels = x.shape[3]
@@ -71,7 +71,7 @@ class GroupNorm(Norm):
     """Normalises each sample over its positions and each of `groups` runs of channels."""
 
     type: Literal["group_norm"] = "group_norm"
-    groups: Count
+    groups: Count = Field(description="It must divide the channels.")
 
     def build(self, net: Builder, x: Tensor, /) -> Tensor:
         graph, (rows, height, width, channels) = net.graph, x.shape
@@ -111,10 +111,10 @@ class LocalResponseNorm(Layer):
     """x / (k + alpha * m)^beta, with m the mean of x^2 over `size` neighbouring channels."""
 
     type: Literal["local_response_norm"] = "local_response_norm"
-    size: int = Field(5, gt=0, le=64)
-    alpha: float = Field(1e-4, ge=0)
-    beta: float = Field(0.75, ge=0)
-    k: float = Field(1.0, gt=0)
+    size: int = Field(5, gt=0, le=64, description="The channels in a neighbourhood.")
+    alpha: float = Field(1e-4, ge=0, description="The factor on the mean.")
+    beta: float = Field(0.75, ge=0, description="The exponent.")
+    k: float = Field(1.0, gt=0, description="The constant term.")
 
     def build(self, net: Builder, x: Tensor, /) -> Tensor:
         graph, offsets = net.graph, range(-(self.size // 2), (self.size + 1) // 2)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import ClassVar, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from cnnctl.graph.tensor import Tensor
 from cnnctl.graph.windows import pool
@@ -13,12 +13,12 @@ from cnnctl.spec import mistake
 
 
 class Pool(Layer):
-    """Combines each window of each channel. The stride defaults to the kernel."""
+    """Combines each window of each channel."""
 
     how: ClassVar[str]
-    kernel: Extents = (2, 2)
-    stride: Extents | None = None
-    padding: Margins = (0, 0)
+    kernel: Extents = Field((2, 2), description="A window's height and width.")
+    stride: Extents | None = Field(None, description="The step between windows. By default the kernel.")
+    padding: Margins = Field((0, 0), description="Lines around the map; at most half of the kernel.")
 
     @model_validator(mode="after")
     def _windows_hold_values(self) -> Self:

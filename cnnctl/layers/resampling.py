@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
@@ -15,6 +15,7 @@ from cnnctl.graph.tensor import Shape, Tensor
 from cnnctl.layers.base import Builder, Layer, Margin, Misfit
 
 Range = tuple[int | None, int | None]
+Sides = Margin | tuple[Margin, Margin]
 Taps = Callable[[Expr], list[tuple[Expr, Expr | float]]]  # from a place to the places it reads, with weights
 
 
@@ -33,12 +34,14 @@ def shifted(graph: Graph, x: Tensor, shape: Shape, start: Sequence[int]) -> Tens
 
 
 class Pad(Layer):
-    """Zeros around the map: a number, [height, width], or [[top, bottom], [left, right]]."""
+    """Zeros around the map."""
 
     type: Literal["pad"] = "pad"
-    padding: tuple[tuple[Margin, Margin], tuple[Margin, Margin]]
+    padding: tuple[tuple[Margin, Margin], tuple[Margin, Margin]] = Field(
+        description="For all sides, as [height, width], or as [[top, bottom], [left, right]]."
+    )
 
-    @field_validator("padding", mode="before", json_schema_input_type=Margin | list[Margin | list[Margin]])
+    @field_validator("padding", mode="before", json_schema_input_type=Margin | tuple[Sides, Sides])
     @classmethod
     def _each_side(cls, given: Any) -> Any:
         axes = given if isinstance(given, list | tuple) else (given, given)
@@ -54,9 +57,9 @@ class Slice(Layer):
     """Keeps [start, stop] of each axis named, stop excluded. Negative counts from the end; null is open."""
 
     type: Literal["slice"] = "slice"
-    height: Range = (None, None)
-    width: Range = (None, None)
-    channels: Range = (None, None)
+    height: Range = Field((None, None), description="The rows to keep.")
+    width: Range = Field((None, None), description="The columns to keep.")
+    channels: Range = Field((None, None), description="The channels to keep.")
 
     def build(self, net: Builder, x: Tensor, /) -> Tensor:
         kept = [range(x.shape[0])]
@@ -72,8 +75,8 @@ class Upsample(Layer):
     """Enlarges by a whole `scale`. Bilinear takes pixels as squares: PyTorch's align_corners=False."""
 
     type: Literal["upsample"] = "upsample"
-    scale: Annotated[int, Field(gt=0, le=32)] = 2
-    mode: Literal["nearest", "bilinear"] = "nearest"
+    scale: int = Field(2, gt=0, le=32, description="The factor on height and width.")
+    mode: Literal["nearest", "bilinear"] = Field("nearest", description="How new pixels are filled in.")
 
     def build(self, net: Builder, x: Tensor, /) -> Tensor:
         return self._along(net.graph, self._along(net.graph, x, 1), 2)

@@ -47,24 +47,23 @@ def output_layers(layers: Layers, outputs: Collection[str]) -> dict[str, Layer]:
     named = {str(layer.name): layer for layer in flatten(layers)}
     if [*outputs] == [OUTPUT]:
         return {OUTPUT: layers[-1]}
-    for name in (name for name in outputs if name not in named):
-        raise InputError(f"outputs: {unknown('layer', name, named)}")
+    if missing := [name for name in outputs if name not in named]:
+        raise InputError(f"outputs: {unknown('layer', missing[0], named)}")
     return {name: named[name] for name in outputs}
 
 
 def check_wiring(layers: Layers, inputs: Sequence[str], outputs: Collection[str]) -> None:
     """Raises InputError for wrong connections. The first layer reads the first input."""
     wiring = _Wiring(layers, inputs)
-    for name in (name for name in inputs if name in wiring.layers):
-        raise refusal(wiring.layers[name], "an input has this name")
+    if clashes := [wiring.layers[name] for name in inputs if name in wiring.layers]:
+        raise refusal(clashes[0], "an input has this name")
     wiring.follow(layers, inputs[0])
     wiring.read.update(str(layer.name) for layer in output_layers(layers, outputs).values())
-    for layer in (layer for name, layer in wiring.layers.items() if name not in wiring.read):
-        raise refusal(
-            layer, "nothing reads its output; name it in a later `from` or in `outputs`, or remove it"
-        )
-    for name in (name for name in inputs if name not in wiring.read):
-        raise InputError(f"data.inputs: no layer reads {name!r}; name it in a `from`, or remove it")
+    if unread := [layer for name, layer in wiring.layers.items() if name not in wiring.read]:
+        remedy = "name it in a later `from` or in `outputs`, or remove it"
+        raise refusal(unread[0], f"nothing reads its output; {remedy}")
+    if unused := [name for name in inputs if name not in wiring.read]:
+        raise InputError(f"data.inputs: no layer reads {unused[0]!r}; name it in a `from`, or remove it")
 
 
 def _named(layers: Sequence[Layer]) -> Layers:

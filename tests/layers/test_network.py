@@ -2,6 +2,9 @@ import numpy as np
 import pytest
 import torch
 
+from cnnctl.backends.devices import open_backend
+from cnnctl.compiler.fusion import fuse
+from cnnctl.compiler.plan import Program, plan
 from cnnctl.errors import InputError
 from cnnctl.layers import flatten, resolve
 from cnnctl.layers.initializers import Initializer
@@ -104,6 +107,22 @@ def test_dropout_keeps_the_mean_and_replays_by_step(device):
     assert first.mean() == pytest.approx(1, abs=0.02)
     assert (first == second).mean() == pytest.approx(0.68, abs=0.02)
     np.testing.assert_array_equal(first, again)
+
+
+def test_the_random_stream_never_changes():
+    layers = ["dropout", {"type": "dropout", "name": "again"}, {"type": "stochastic_depth", "rate": 0.3}]
+    (mask,) = masks(Probe(layers, (1, 1, 8)), [3])
+    assert np.flatnonzero(mask).tolist() == [4, 5, 9, 17, 22, 24, 27, 29]
+
+
+def test_equal_dropout_layers_share_their_kernels():
+    def kernels(depth):
+        network, graph, _, _ = built([CONV, "dropout"] * depth, (4, 4, 4))
+        outputs = [*network.outputs.values()]
+        planned = plan(Program(fuse(graph.ops, outputs, True), outputs=outputs), open_backend("cpu", 1))
+        return len({launch.kernel.key for launch in planned.launches})
+
+    assert kernels(3) == kernels(9)
 
 
 def test_stochastic_depth_drops_whole_samples():
