@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Literal
+from typing import ClassVar, Literal
 
 from pydantic import Field
 
@@ -12,30 +12,34 @@ from cnnctl.graph.expr import Expr, Value
 from cnnctl.graph.maths import maximum, sqrt
 from cnnctl.graph.ops import Conv, Geometry, Pass
 from cnnctl.graph.tensor import Shape, Tensor
-from cnnctl.optim.optimizers import AdamW, Decay, History, MatrixOptimizer, NonNegative, Positive, Update
+from cnnctl.optim.optimizers import AdamW, Epsilon, History, MatrixOptimizer, Momentum, Update, WeightDecay
 
 
 class Muon(MatrixOptimizer):
     """w -= lr * scale * U, with U the momentum after `ns_steps` Newton-Schulz steps towards orthogonality.
 
-    Filters count as (outputs, all the rest) matrices. Biases and other vectors follow AdamW.
+    Filters count as (outputs, all the rest) matrices, and are orthogonalised in float32 where PyTorch uses
+    bfloat16. Biases and other vectors follow adamw at the same rate. Weight decay is decoupled.
     """
 
+    decoupled: ClassVar[bool] = True
     type: Literal["muon"] = "muon"
-    weight_decay: NonNegative = 0.1
-    momentum: Decay = 0.95
-    nesterov: bool = True
-    ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315)
-    ns_steps: int = Field(5, ge=1, le=20)
-    eps: Positive = 1e-7
-    adjust_lr_fn: Literal["original", "match_rms_adamw"] | None = None
+    weight_decay: WeightDecay = 0.1
+    momentum: Momentum = 0.95
+    nesterov: bool = Field(True, description="Looks one step ahead.")
+    ns_coefficients: tuple[float, float, float] = Field(
+        (3.4445, -4.775, 2.0315),
+        description="Of each step's polynomial, for the first, third and fifth power.",
+    )
+    ns_steps: int = Field(5, ge=1, le=20, description="The Newton-Schulz steps in an update.")
+    eps: Epsilon = 1e-7
+    adjust_lr_fn: Literal["original", "match_rms_adamw"] | None = Field(
+        None, description="The scale. By default `original`: sqrt(outputs / inputs), or at least 1."
+    )
 
     @property
     def history(self) -> dict[str, float]:
         return {"momentum_buffer": 0.0, "exp_avg_sq": 0.0}
-
-    def decayed(self, w: Expr, g: Expr, lr: Expr, decay: Expr) -> tuple[Expr, Expr]:
-        return w - lr * decay, g
 
     def apply(self, w: Expr, g: Expr, history: History, lr: Expr, t: Expr) -> Update:
         w, new = AdamW().apply(w, g, {**history, "exp_avg": history["momentum_buffer"]}, lr, t)
@@ -50,9 +54,8 @@ class Muon(MatrixOptimizer):
         direction = self._orthogonalised(graph, graph.compute(shape, lambda *_: ahead))
         like_adamw = self.adjust_lr_fn == "match_rms_adamw"
         scale = 0.2 * math.sqrt(max(shape)) if like_adamw else math.sqrt(max(1, outputs / inputs))
-        return w * (1 - lr * self.weight_decay * decay_mult) - lr * scale * direction, {
-            "momentum_buffer": average
-        }
+        decayed = w * (1 - lr * self.weight_decay * decay_mult)
+        return decayed - lr * scale * direction, {"momentum_buffer": average}
 
     def _orthogonalised(self, graph: Graph, matrix: Tensor) -> Expr:
         """X = a X + X (b A + c A A), with A = X'X, on whichever of the matrix and its transpose is tall."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -19,13 +19,24 @@ Update = tuple[Expr, History]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
+Rate = Annotated[NonNegative, Field(description="The learning rate.")]
+WeightDecay = Annotated[NonNegative, Field(description="How strongly weights are drawn towards zero.")]
+Momentum = Annotated[Decay, Field(description="The share of the last update that is carried into the next.")]
+Epsilon = Annotated[Positive, Field(description="Keeps the divisor above zero.")]
 
 
 class Optimizer(Kind):
-    """A rule that moves each weight w against its gradient g."""
+    """A rule that moves each weight w against its gradient g. Rules, keys and defaults are torch.optim's.
 
-    lr: NonNegative = 1e-3
-    weight_decay: NonNegative = 0.0
+    Weight decay adds weight_decay * w to g, unless it is decoupled. Unlike in PyTorch, only the weights of
+    convolutions and dense layers decay, unless a `decay_mult` says otherwise.
+    """
+
+    decoupled: ClassVar[bool] = (
+        False  # whether decay shrinks the weight itself, and leaves the gradient alone
+    )
+    lr: Rate = 1e-3
+    weight_decay: WeightDecay = 0.0
 
     @property
     def history(self) -> dict[str, float]:
@@ -35,12 +46,9 @@ class Optimizer(Kind):
     def update(self, w: Expr, g: Expr, history: History, lr: Expr, step: Expr, decay_mult: Value) -> Update:
         """The new weight and history. `step` counts the updates already made."""
         if self.weight_decay:
-            w, g = self.decayed(w, g, lr, w * self.weight_decay * decay_mult)
+            decay = w * self.weight_decay * decay_mult
+            w, g = (w - lr * decay, g) if self.decoupled else (w, g + decay)
         return self.apply(w, g, history, lr, step.to(w.dtype) + 1)
-
-    def decayed(self, w: Expr, g: Expr, lr: Expr, decay: Expr) -> tuple[Expr, Expr]:
-        """The weight and gradient after weight decay, which by default is an L2 penalty."""
-        return w, g + decay
 
     @abstractmethod
     def apply(self, w: Expr, g: Expr, history: History, lr: Expr, t: Expr) -> Update:
@@ -61,9 +69,11 @@ class SGD(Optimizer):
     """v = momentum * v + (1 - dampening) * g; w -= lr * v, or lr * (g + momentum * v) with `nesterov`."""
 
     type: Literal["sgd"] = "sgd"
-    momentum: Decay = 0.0
-    dampening: Decay = 0.0
-    nesterov: bool = False
+    momentum: Momentum = 0.0
+    dampening: Decay = Field(0.0, description="The share of g that is kept out of v. It needs `momentum`.")
+    nesterov: bool = Field(
+        False, description="Looks one step ahead. It needs `momentum`, and no `dampening`."
+    )
 
     @model_validator(mode="after")
     def _has_momentum(self) -> Self:
@@ -88,9 +98,9 @@ class Adam(Optimizer):
     """w -= lr * m / (sqrt(v) + eps), with m and v the bias-corrected moving averages of g and g^2."""
 
     type: Literal["adam"] = "adam"
-    betas: tuple[Decay, Decay] = (0.9, 0.999)
-    eps: Positive = 1e-8
-    amsgrad: bool = False
+    betas: tuple[Decay, Decay] = Field(default=(0.9, 0.999), description="The decays of m and of v.")
+    eps: Epsilon = 1e-8
+    amsgrad: bool = Field(default=False, description="Divides by the largest v so far.")
 
     @property
     def history(self) -> dict[str, float]:
@@ -109,21 +119,19 @@ class Adam(Optimizer):
 class AdamW(Adam):
     """Adam with decoupled decay: first w -= lr * weight_decay * w."""
 
+    decoupled: ClassVar[bool] = True
     type: Literal["adamw"] = "adamw"  # type: ignore[assignment]
-    weight_decay: NonNegative = 0.01
-
-    def decayed(self, w: Expr, g: Expr, lr: Expr, decay: Expr) -> tuple[Expr, Expr]:
-        return w - lr * decay, g
+    weight_decay: WeightDecay = 0.01
 
 
 class Adagrad(Optimizer):
     """s += g^2; w -= lr / (1 + (t - 1) * lr_decay) * g / (sqrt(s) + eps)."""
 
     type: Literal["adagrad"] = "adagrad"
-    lr: NonNegative = 0.01
-    lr_decay: NonNegative = 0.0
-    initial_accumulator_value: NonNegative = 0.0
-    eps: Positive = 1e-10
+    lr: Rate = 0.01
+    lr_decay: NonNegative = Field(0.0, description="How fast the rate falls with the update's number t.")
+    initial_accumulator_value: NonNegative = Field(0.0, description="The first value of s.")
+    eps: Epsilon = 1e-10
 
     @property
     def history(self) -> dict[str, float]:
@@ -138,9 +146,9 @@ class Adadelta(Optimizer):
     """d = g * sqrt(u + eps) / sqrt(v + eps); w -= lr * d, with v and u moving averages of g^2 and d^2."""
 
     type: Literal["adadelta"] = "adadelta"
-    lr: NonNegative = 1.0
-    rho: Decay = 0.9
-    eps: Positive = 1e-6
+    lr: Rate = 1.0
+    rho: Decay = Field(0.9, description="The decay of both averages.")
+    eps: Epsilon = 1e-6
 
     @property
     def history(self) -> dict[str, float]:
@@ -156,11 +164,11 @@ class RMSprop(Optimizer):
     """w -= lr * g / (sqrt(v) + eps), with v a moving average of g^2, or the variance if `centered`."""
 
     type: Literal["rmsprop"] = "rmsprop"
-    lr: NonNegative = 0.01
-    alpha: Decay = 0.99
-    eps: Positive = 1e-8
-    momentum: Decay = 0.0
-    centered: bool = False
+    lr: Rate = 0.01
+    alpha: Decay = Field(0.99, description="The decay of v.")
+    eps: Epsilon = 1e-8
+    momentum: Momentum = 0.0
+    centered: bool = Field(False, description="Takes the square of g's moving average from v.")
 
     @property
     def history(self) -> dict[str, float]:
@@ -182,14 +190,19 @@ class RMSprop(Optimizer):
 class Rprop(Optimizer):
     """iRPROP-: w -= step * sign(g). A weight's step grows while g keeps its sign, and shrinks when it flips.
 
-    After a flip the weight rests for that update. `lr` is another name for `initial_step`.
+    After a flip the weight rests for that update. It is meant for `batch_size: full`. A schedule or `lr_mult`
+    scales how far a weight moves, not the step that is remembered.
     """
 
     type: Literal["rprop"] = "rprop"
-    lr: Positive = Field(0.01, alias="initial_step")
-    min_step: Positive = 1e-6
-    max_step: Positive = 50.0
-    etas: tuple[Annotated[float, Field(gt=0, lt=1)], Annotated[float, Field(gt=1)]] = (0.5, 1.2)
+    lr: Positive = Field(
+        0.01, alias="initial_step", description="Each weight's first step. Also called `lr`."
+    )
+    min_step: Positive = Field(1e-6, description="The smallest step.")
+    max_step: Positive = Field(50.0, description="The largest step.")
+    etas: tuple[Annotated[float, Field(gt=0, lt=1)], Annotated[float, Field(gt=1)]] = Field(
+        (0.5, 1.2), description="The factors that shrink and grow a step."
+    )
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -210,7 +223,7 @@ class Rprop(Optimizer):
 
 
 class Manhattan(Optimizer):
-    """w -= lr * sign(g), where |g| under 1e-17 counts as zero."""
+    """w -= lr * sign(g), where |g| under 1e-17 counts as zero. It is meant for `batch_size: full`."""
 
     type: Literal["manhattan"] = "manhattan"
 

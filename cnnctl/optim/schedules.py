@@ -1,4 +1,4 @@
-"""How the learning rate changes over a run. Durations are in epochs, and may be fractions."""
+"""How the learning rate changes over a run."""
 
 from __future__ import annotations
 
@@ -13,19 +13,32 @@ from cnnctl.spec import Kind, mistake
 
 Floats = NDArray[np.float64]
 Epochs = Annotated[float, Field(gt=0, le=1e7)]
-Fraction = Annotated[float, Field(ge=0, le=1)]
+Final = Annotated[float, Field(ge=0, le=1, description="The factor at the end of the run.")]
+Gamma = Annotated[float, Field(ge=0, le=1, description="The share of the rate that is left each time.")]
 
 
 class Schedule(Kind):
-    """A factor on the optimizer's rate, for each step. During `warmup` it is scaled by a ramp up to 1."""
+    """A factor on the optimizer's rate, for each step. Durations are in epochs, and may be fractions."""
 
-    warmup: float = Field(0.0, ge=0, le=1e7)
+    warmup: float = Field(
+        0.0, ge=0, le=1e7, description="So long a start, in which step n of w is also multiplied by n / w."
+    )
 
     def factor(self, steps: ArrayLike, steps_per_epoch: int, epochs: int) -> Floats:
         """For updates numbered from 0."""
         step, warm = np.asarray(steps, np.float64), self.warmup_steps(steps_per_epoch)
         ramp = np.minimum((step + 1) / max(warm, 1), 1)
         return ramp * self.decay(step, steps_per_epoch, steps_per_epoch * epochs)
+
+    def remark(self, epochs: int) -> str | None:
+        """What a run of this length would miss. It is no mistake: resuming may add epochs."""
+        if self.warmup < epochs:
+            return None
+        peak = f"{epochs / self.warmup:.0%} of optimizer.lr"
+        return (
+            f"schedule.warmup is {self.warmup:g} and train.epochs is {epochs}, so the whole run is warm-up: "
+            f"the rate only rises, to {peak} at most. Shorten the warm-up unless you mean that."
+        )
 
     def warmup_steps(self, steps_per_epoch: int) -> int:
         return round(self.warmup * steps_per_epoch)
@@ -50,20 +63,20 @@ class Constant(Schedule):
 
 
 class Linear(Schedule):
-    """A straight line from 1 to `final`."""
+    """A straight line from 1 to `final`, after the warm-up."""
 
     type: Literal["linear"] = "linear"
-    final: Fraction = 0.0
+    final: Final = 0.0
 
     def decay(self, step: Floats, steps_per_epoch: int, total: int) -> Floats:
         return 1 + (self.final - 1) * self.progress(step, steps_per_epoch, total)
 
 
 class Cosine(Schedule):
-    """Half a cosine from 1 to `final`."""
+    """Half a cosine from 1 to `final`, after the warm-up."""
 
     type: Literal["cosine"] = "cosine"
-    final: Fraction = 0.0
+    final: Final = 0.0
 
     def decay(self, step: Floats, steps_per_epoch: int, total: int) -> Floats:
         return _cosine(1, self.final, self.progress(step, steps_per_epoch, total))
@@ -73,8 +86,8 @@ class Step(Schedule):
     """Multiplied by `gamma` after every `every` epochs."""
 
     type: Literal["step"] = "step"
-    every: Epochs
-    gamma: Fraction = 0.1
+    every: Epochs = Field(description="The epochs between two drops.")
+    gamma: Gamma = 0.1
 
     def decay(self, step: Floats, steps_per_epoch: int, total: int) -> Floats:
         return np.power(self.gamma, step // max(round(self.every * steps_per_epoch), 1))
@@ -84,8 +97,8 @@ class MultiStep(Schedule):
     """Multiplied by `gamma` after each of the `milestones`."""
 
     type: Literal["multi_step"] = "multi_step"
-    milestones: tuple[Epochs, ...] = Field(min_length=1)
-    gamma: Fraction = 0.1
+    milestones: tuple[Epochs, ...] = Field(min_length=1, description="The epochs after which the rate drops.")
+    gamma: Gamma = 0.1
 
     def decay(self, step: Floats, steps_per_epoch: int, total: int) -> Floats:
         starts = np.round(np.sort(self.milestones) * steps_per_epoch)
@@ -96,7 +109,7 @@ class Exponential(Schedule):
     """Multiplied by `gamma` after each epoch."""
 
     type: Literal["exponential"] = "exponential"
-    gamma: Fraction
+    gamma: Gamma
 
     def decay(self, step: Floats, steps_per_epoch: int, total: int) -> Floats:
         return np.power(self.gamma, step // steps_per_epoch)
@@ -106,8 +119,8 @@ class Inverse(Schedule):
     """(1 + gamma * e)^-power after e epochs, fractions included."""
 
     type: Literal["inverse"] = "inverse"
-    gamma: float = Field(gt=0)
-    power: float = Field(1.0, gt=0)
+    gamma: float = Field(gt=0, description="How fast the rate falls.")
+    power: float = Field(1.0, gt=0, description="The exponent.")
 
     def decay(self, step: Floats, steps_per_epoch: int, total: int) -> Floats:
         return np.power(1 + self.gamma * step / steps_per_epoch, -self.power)
@@ -116,13 +129,13 @@ class Inverse(Schedule):
 class OneCycle(Schedule):
     """Cosines from 1 / div_factor up to 1 at `pct_start` of the run, then to the start / final_div_factor.
 
-    Momentum stays constant.
+    It is PyTorch's OneCycleLR with constant momentum, and takes no `warmup`.
     """
 
     type: Literal["one_cycle"] = "one_cycle"
-    pct_start: float = Field(0.3, gt=0, lt=1)
-    div_factor: float = Field(25.0, ge=1)
-    final_div_factor: float = Field(1e4, gt=0)
+    pct_start: float = Field(0.3, gt=0, lt=1, description="The share of the run before the peak.")
+    div_factor: float = Field(25.0, ge=1, description="The peak divided by the start.")
+    final_div_factor: float = Field(1e4, gt=0, description="The start divided by the end.")
 
     @model_validator(mode="after")
     def _warms_itself(self) -> Self:

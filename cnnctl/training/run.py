@@ -53,6 +53,8 @@ def prepare(
     data = load_data(job.data, expected_by(pretrained), watcher.decoded, job.targets)
     for note in data.notes:
         watcher.note(note)
+    if remark := job.schedule.remark(job.train.epochs):
+        watcher.note(remark)
     require_validation(job.train, data)
     blueprint = Blueprint(job, data, backend, rank)
     if pretrained is None:

@@ -5,6 +5,7 @@ import torch
 from cnnctl.graph.builder import Graph, Precision
 from cnnctl.graph.dtypes import DType
 from cnnctl.optim import Optimizer
+from cnnctl.training.synthetic import random_data, synthetic_trainer
 from tests.layers.harness import DEVICES, compiled, state
 from tests.peer import OPTIMIZERS
 
@@ -55,6 +56,25 @@ def test_fifty_steps_agree_with_pytorch(case, device):
         w.grad = torch.tensor(gradient)
         peer.step()
     np.testing.assert_allclose(trained(spec, start, gradients, device), w.detach(), rtol=1e-10, atol=1e-12)
+
+
+@pytest.mark.parametrize("name", OURS)
+def test_memory_levels_change_no_bit(name):
+    layers = [
+        *[{"type": "conv", "channels": 4}, "gelu"] * 4,
+        "global_avg_pool",
+        {"type": "dense", "units": 4},
+    ]
+    job = {"model": {"layers": layers}, "optimizer": {"type": name, **next(iter(SETTINGS[name]), {})}}
+    results, sizes = [], []
+    for level in (1, 2, 3):
+        machine = {"device": "cpu", "threads": 1, "memory": level, "train": {"batch_size": 8}}
+        trainer = synthetic_trainer(random_data((16, 16, 4), 4, 24), **job, **machine)
+        trainer.run(np.arange(24), [0.01] * 3)
+        results.append(np.concatenate([array.ravel() for array in trainer.weights().values()]))
+        sizes.append(trainer.blueprint.bytes_at(level))
+    assert sizes[0] > sizes[1] > sizes[2]
+    assert np.isfinite(results[0]).all() and all(np.array_equal(results[0], other) for other in results[1:])
 
 
 @pytest.mark.parametrize("name", [name for name in OURS if name != "manhattan"])

@@ -39,3 +39,9 @@ def test_a_run_of_one_step_learns(name):
 def test_warm_up_ramps_to_the_full_rate_and_the_decay_takes_the_rest():
     factors = Schedule.parse({"type": "linear", "warmup": 0.5}).factor(np.arange(8), 8, 1)
     np.testing.assert_allclose(factors, [0.25, 0.5, 0.75, 1, 1, 0.75, 0.5, 0.25])
+
+
+def test_a_warm_up_that_fills_the_run_is_remarked_on():
+    schedule = Schedule.parse({"type": "cosine", "warmup": 4})
+    assert "to 50% of optimizer.lr" in schedule.remark(2) and schedule.factor(19, 10, 2) == 0.5
+    assert schedule.remark(4) and not schedule.remark(5)
