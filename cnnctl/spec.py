@@ -47,10 +47,12 @@ class Spec(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _known_keys(cls, given: Any) -> Any:
-        keys = [info.alias or name for name, info in cls.model_fields.items()]
+        keys = {name: info.alias or name for name, info in cls.model_fields.items()}
         for key in given if isinstance(given, dict) else ():
-            if key not in keys and key not in cls.model_fields:
-                raise mistake(unknown("key", key, keys), str(key))
+            if key not in keys and key not in keys.values():
+                raise mistake(unknown("key", key, keys.values()), str(key))
+            if keys.get(key, key) != key and keys[key] in given:
+                raise mistake(f"{key} is another name for {keys[key]}; keep one", key)
         return given
 
     @field_validator("*", mode="wrap")
@@ -89,7 +91,8 @@ class Kind(Spec):
         if Kind in cls.__bases__:
             cls.registry = {}
         elif isinstance(name, str) and "type" in cls.__annotations__:
-            if name in cls.registry:
+            # The same class may come again, as when a notebook's cell is run twice.
+            if repr(cls.registry.get(name, cls)) != repr(cls):
                 raise TypeError(f"the type {name!r} already belongs to {cls.registry[name]}")
             cls.registry[name] = cls
 
@@ -137,6 +140,12 @@ def _dump_member(member: Kind, info: core_schema.SerializationInfo) -> Any:
 @cache
 def _plugins() -> EntryPoints:
     return entry_points(group=PLUGIN_GROUP)
+
+
+def load_plugins() -> None:
+    """Registers the types of all installed packages, which otherwise wait until a job names them."""
+    for entry in _plugins():
+        entry.load()
 
 
 class FileText(str):

@@ -1,7 +1,9 @@
 """From a job file to a validated `Job`."""
 
 from cnnctl.job.loader import dump_job, load_job, parse_job
+from cnnctl.job.memory import MemorySpec
+from cnnctl.job.model import ModelSpec
 from cnnctl.job.schema import job_schema
-from cnnctl.job.sections import Job, MemorySpec, ModelSpec
+from cnnctl.job.sections import Job
 
 __all__ = ["Job", "MemorySpec", "ModelSpec", "dump_job", "job_schema", "load_job", "parse_job"]

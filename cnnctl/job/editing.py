@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import permutations
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,12 @@ from cnnctl.spec import absolute
 
 MAX_EXTENDS = 8
 SHORTHAND = {"memory": "level", "model": "zoo"}  # the key that a bare value stands for; elsewhere, `type`
+UNTYPED = ("algorithm", "decay_mult", "lr_mult", "normalize", "weights")  # their bare values stand for no key
+RIVALS = {  # under each key, two ways to say one thing
+    "model": (["zoo"], ["layers", "blocks"]),
+    "normalize": (["percentiles"], ["mean", "std"]),
+    "optimizer": (["lr"], ["initial_step"]),
+}
 
 
 def with_bases(document: Any, source: str, depth: int = 0) -> Table:
@@ -53,17 +60,16 @@ def _opened(value: Any, key: str, place: str) -> Table:
     if isinstance(value, Table):
         return value.copy()
     table = Table(place)
-    if value is not None and key not in ("normalize", "lr_mult", "decay_mult"):
+    if value is not None and key not in UNTYPED:
         table.put(SHORTHAND.get(key, "type"), value, getattr(value, "place", place))
     return table
 
 
 def _drop_rivals(table: Table, key: str, names: Sequence[str]) -> None:
-    """A model is its layers or a zoo entry, so giving one replaces the other."""
-    if key == "model":
-        for name, rivals in {"zoo": ["layers", "blocks"], "layers": ["zoo"]}.items():
-            for rival in rivals if name in names else ():
-                table.pop(rival, None)
+    """Giving one way replaces the other."""
+    for way, other in permutations(RIVALS.get(key, ()), 2):
+        for rival in other if way[0] in names else ():
+            table.pop(rival, None)
 
 
 def overridden(document: Table, override: str) -> Table:
@@ -92,9 +98,6 @@ def _set(parent: Any, key: str, path: Sequence[str], value: Any, place: str) -> 
     table = _opened(parent, key, place)
     if value is not None:
         _drop_rivals(table, key, [name])
-    table.put(
-        name,
-        _set(table.get(name), name, rest, value, place),
-        table.places.get(name, place) if rest else place,
-    )
+    written = table.places.get(name, place) if rest else place
+    table.put(name, _set(table.get(name), name, rest, value, place), written)
     return table

@@ -42,8 +42,10 @@ def fitting(loss: Loss | None, info: ValidationInfo) -> Loss | None:
 class OutputSpec(Spec):
     """A layer whose output is trained, scored and predicted."""
 
-    task: Task = Task.parse("classification")
-    loss: Loss = Loss.parse("cross_entropy")
+    task: Task = Field(Task.parse("classification"), description="What it means; else what its loss is for.")
+    loss: Loss = Field(
+        Loss.parse("cross_entropy"), description="What is minimised; else its task's usual loss."
+    )
     label: ColumnNames | None = Field(None, description="The column, columns or array of its targets.")
     weight: float = Field(1.0, ge=0, description="The factor on its loss in the total.")
 

@@ -15,12 +15,28 @@ MODE_OF = {"transport": "sync", "batch_norm": "sync", "period": "periodic", "sta
 class ParallelSpec(Spec):
     """How several workers share a run. train.batch_size is the total over all of them."""
 
-    workers: int = Field(1, gt=0, le=256, description="To start here. mpiexec and srun bring their own.")
-    mode: Literal["sync", "periodic", "async"] = "sync"
-    transport: Literal["full", "bfloat16"] = Field("full", description="The type that gradients travel in.")
-    batch_norm: Literal["worker", "all"] = Field("worker", description="Whose rows its statistics take in.")
-    period: int = Field(8, gt=0, le=10**6, description="Local steps between two merges of the weights.")
-    staleness: int = Field(1, ge=0, le=64, description="The most updates that a gradient may have missed.")
+    workers: int = Field(
+        1,
+        gt=0,
+        le=256,
+        description="How many to start on this machine. Ranks from mpiexec or srun take their place.",
+    )
+    mode: Literal["sync", "periodic", "async"] = Field(
+        "sync",
+        description="Workers take every step together, merge their weights now and then, or use a server.",
+    )
+    transport: Literal["full", "bfloat16"] = Field(
+        "full", description="For sync: the type that gradients travel in. Sums and weights keep theirs."
+    )
+    batch_norm: Literal["worker", "all"] = Field(
+        "worker",
+        description="For sync: whose rows its statistics take in. `all` costs two more exchanges a layer, "
+        "and `batch_size: full` implies it.",
+    )
+    period: int = Field(8, gt=0, le=10**6, description="For periodic: the steps between two merges.")
+    staleness: int = Field(
+        1, ge=0, le=64, description="For async: the most updates that a gradient may have missed."
+    )
     timeout: Seconds = Field(600, description="A worker that has waited so long for another ends the job.")
 
     @model_validator(mode="after")

@@ -1,69 +1,172 @@
-"""The JSON Schema of a job file, for editors."""
+"""The JSON Schema of a job file, for editors and for the manual's reference."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from pydantic.json_schema import models_json_schema
 
-from cnnctl.job.blocks import MAX_REPEAT
+from cnnctl.job.blocks import MAX_REPEAT, VARIABLE
 from cnnctl.job.sections import Job
 from cnnctl.job.zoo import zoo_names
-from cnnctl.spec import Kind
+from cnnctl.spec import Kind, load_plugins
 
 Schema = dict[str, Any]
-REPEAT = {"repeat": {"type": "integer", "minimum": 0, "maximum": MAX_REPEAT}, "first": {"type": "object"}}
+EXTENDS = {"type": "string", "description": "A job file whose settings this one changes."}
+REPEAT = {
+    "repeat": {
+        "type": "integer",
+        "minimum": 0,
+        "maximum": MAX_REPEAT,
+        "default": 1,
+        "description": "Writes it so many times, with `$i` counting from 0.",
+    },
+    "first": {"type": "object", "description": "The keys that differ in the first repeat."},
+}
 BLOCK = {
+    "description": "A list of layers with arguments. It is used like a layer type.",
     "type": "object",
-    "properties": {"args": {"type": "object"}, "layers": {"type": "array"}},
+    "properties": {
+        "args": {"type": ["object", "null"], "description": "Each argument's default; null if it has none."},
+        "layers": {
+            "type": "array",
+            "items": {"$ref": "#/$defs/Layer"},
+            "description": "In them, `$argument` is a whole value or part of a name.",
+        },
+    },
     "required": ["layers"],
     "additionalProperties": False,
+}
+# What else the loader takes for each type. To a YAML 1.1 parser, 5e-4 is text.
+NUMBER_AS_TEXT = r"^\s*[-+]?([0-9_]+\.?[0-9_]*|\.[0-9_]+)([eE][-+]?[0-9]+)?\s*$"
+TRUTHS = ("true", "false", "yes", "no", "on", "off", "t", "f", "y", "n", "0", "1")
+TRUTH_AS_TEXT = f"^({'|'.join(form for word in TRUTHS for form in (word, word.title(), word.upper()))})$"
+LOOSE: dict[str, Schema] = {
+    "number": {"type": ["number", "string"], "pattern": NUMBER_AS_TEXT},
+    "integer": {"type": ["integer", "string"], "pattern": NUMBER_AS_TEXT},
+    "string": {"type": ["string", "number"]},
+    "boolean": {
+        "type": ["boolean", "integer", "string"],
+        "minimum": 0,
+        "maximum": 1,
+        "pattern": TRUTH_AS_TEXT,
+    },
 }
 
 
 def job_schema() -> Schema:
-    """It covers what is written as well as what is validated: shorthand, blocks and `extends`."""
-    families = {family.__name__: family.registry for family in Kind.__subclasses__()}
-    models = [Job, *(member for registry in families.values() for member in registry.values())]
+    """For editors: every key, in every form that a file may have it in."""
+    job = plain_schema()
+    definitions, sections = job["$defs"], job["properties"]
+    _allow_blocks(definitions)
+    _allow_extends(job)
+    level = definitions["MemorySpec"]["properties"]["level"]
+    for key, bare in {"model": {"enum": zoo_names()}, "memory": level}.items():
+        sections[key]["anyOf"] = [{"$ref": sections[key].pop("$ref")}, bare]
+    rprop = definitions["Rprop"]["properties"]
+    rprop["lr"] = rprop["initial_step"]
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **_rewritten(job, _loosened)}
+
+
+def plain_schema() -> Schema:
+    """Every key in its plain form. Each family of types is a definition that lists its members."""
+    load_plugins()
+    families = Kind.__subclasses__()
+    models = [Job, *(member for family in families for member in family.registry.values())]
     links, schema = models_json_schema([(model, "validation") for model in models])
-    definitions: Schema = _linked(schema["$defs"])
-    names = {model: link["$ref"].rpartition("/")[2] for (model, _), link in links.items()}
-    for family, registry in families.items():
-        members = [definitions[names[member]] for member in registry.values()]
-        bare = [name for name, member in zip(registry, members) if not member.get("required")]
-        definitions[family] = {
-            "anyOf": [{"enum": bare}, *(links[m, "validation"] for m in registry.values())]
-        }
-        for member in members if family == "Layer" else ():
-            member["properties"] |= REPEAT
-    job = _with_file_syntax(definitions.pop("Job"), definitions, [*families["Layer"]])
-    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **job, "$defs": definitions}
+    definitions: Schema = _rewritten(schema["$defs"], _linked)
+    for family in families:
+        members = {name: links[member, "validation"] for name, member in family.registry.items()}
+        bare = [name for name, link in members.items() if "required" not in definitions[target(link)]]
+        definitions[family.__name__] = {"anyOf": [{"enum": bare}, *members.values()]}
+        for member in members_of(family.__name__, definitions):
+            member["properties"]["type"]["description"] = member.get("description", "")
+    for layer in members_of("Layer", definitions):
+        layer["properties"] |= REPEAT
+    definitions["Block"] = BLOCK
+    definitions["ModelSpec"]["properties"]["blocks"] = {
+        "type": ["object", "null"],
+        "additionalProperties": _link("Block"),
+        "description": "Lists of layers by name, for `layers` to use.",
+    }
+    definitions["ModelSpec"]["properties"]["zoo"]["anyOf"][0] = {"enum": zoo_names()}
+    job = definitions.pop("Job")
+    job["properties"]["extends"] = EXTENDS
+    return {**job, "$defs": definitions}
 
 
-def _linked(schema: Any) -> Any:
-    """With each mention of a family turned into a reference."""
+def _link(name: str) -> Schema:
+    return {"$ref": f"#/$defs/{name}"}
+
+
+def target(link: Schema) -> str:
+    """The definition that a reference points to."""
+    return str(link["$ref"]).rpartition("/")[2]
+
+
+def members_of(family: str, definitions: Schema) -> list[Schema]:
+    return [definitions[target(link)] for link in definitions[family]["anyOf"] if "$ref" in link]
+
+
+def _rewritten(schema: Any, change: Callable[[Schema], Schema]) -> Any:
+    """A copy, with `change` applied to each mapping, innermost first. Defaults are data, and stay."""
     if isinstance(schema, list):
-        return [_linked(item) for item in schema]
+        return [_rewritten(item, change) for item in schema]
     if not isinstance(schema, dict):
         return schema
-    linked = {key: _linked(value) for key, value in schema.items()}
-    if isinstance(linked.get("family"), str):
-        linked["$ref"] = f"#/$defs/{linked.pop('family')}"
-    return linked
+    return change(
+        {key: item if key == "default" else _rewritten(item, change) for key, item in schema.items()}
+    )
 
 
-def _with_file_syntax(job: Schema, definitions: Schema, layer_types: list[str]) -> Schema:
-    block_name = {"type": "string", "not": {"enum": layer_types}}
-    block_use = {"type": "object", "properties": {"type": block_name}, "required": ["type"]}
-    definitions["Layer"]["anyOf"] += [block_name, block_use]
-    definitions["ModelSpec"]["properties"]["blocks"] = {"type": "object", "additionalProperties": BLOCK}
-    sections = job["properties"]
-    sections["extends"] = {"type": "string", "description": "A job file whose settings this one changes."}
-    sections["model"] = {"anyOf": [sections["model"], {"enum": zoo_names()}]}
-    sections["memory"] = {"anyOf": [sections["memory"], definitions["MemorySpec"]["properties"]["level"]]}
-    return {
-        **job,
-        "if": {"not": {"required": ["extends"]}},
-        "then": {"required": job["required"]},
-        "required": [],
-    }
+def _linked(schema: Schema) -> Schema:
+    if isinstance(schema.get("family"), str):
+        schema |= _link(schema.pop("family"))
+    return schema
+
+
+def _loosened(schema: Schema) -> Schema:
+    kind = schema.get("type")
+    loose = isinstance(kind, str) and not schema.keys() & {"const", "enum", "not", "pattern"}
+    return schema | LOOSE.get(str(kind), {}) if loose else schema
+
+
+def _allow_blocks(definitions: Schema) -> None:
+    """A layer may be a block, or a list of layers, and a variable may stand for any value in it."""
+    layers = members_of("Layer", definitions)
+
+    for member in (*layers, *members_of("Initializer", definitions)):
+        keys = _rewritten(member["properties"], _with_variable_items)
+        member["properties"] |= {key: _or_variable(value) for key, value in keys.items() if key != "type"}
+        member["required"] = ["type", *member.get("required", [])]
+    block = {"type": "string", "not": {"enum": [layer["properties"]["type"]["const"] for layer in layers]}}
+    use = {"type": "object", "properties": {"type": block}, "required": ["type"]}
+    definitions["Layer"]["anyOf"] += [block, use, {"type": "array", "items": _link("Layer")}]
+    by_variable = {"type": "object", "properties": {"type": _link("Variable")}, "required": ["type"]}
+    definitions["Initializer"]["anyOf"].append(by_variable)
+    definitions["Variable"] = {"type": "string", "pattern": VARIABLE.pattern}
+
+
+def _or_variable(schema: Schema) -> Schema:
+    shown: Schema = {key: schema.pop(key) for key in ("description", "default") if key in schema}
+    return {**shown, "anyOf": [schema, _link("Variable")]}
+
+
+def _with_variable_items(schema: Schema) -> Schema:
+    if "prefixItems" in schema:
+        schema["prefixItems"] = [_or_variable(item) for item in schema["prefixItems"]]
+    if isinstance(schema.get("additionalProperties"), dict):
+        schema["additionalProperties"] = _or_variable(schema["additionalProperties"])
+    return schema
+
+
+def _allow_extends(job: Schema) -> None:
+    """What a job needs may be in the file that it extends."""
+    definitions = job["$defs"]
+    for schedule in members_of("Schedule", definitions):
+        schedule.pop("required", None)
+    definitions["Normalize"].pop("required")
+    data = {"required": definitions["DataSpec"].pop("required")}
+    job["if"] = {"required": ["extends"]}
+    job["else"] = {"required": job.pop("required"), "properties": {"data": data}}

@@ -1,148 +1,61 @@
-"""What a job says, apart from its data and its training loop."""
+"""A whole job, and the rules that span its sections."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from fnmatch import fnmatchcase
 from functools import cached_property
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import ByteSize, Field, ValidationInfo, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from cnnctl.data.spec import DataSpec
+from cnnctl.job.memory import MemorySpec
+from cnnctl.job.model import ModelSpec
 from cnnctl.job.outputs import MAX_OUTPUTS, OutputSpec, fitting, with_task_and_loss
 from cnnctl.job.parallel import ParallelSpec
 from cnnctl.job.train import TrainSpec
 from cnnctl.job.tune import TuneSpec
-from cnnctl.job.zoo import zoo_entry, zoo_names
-from cnnctl.layers import OUTPUT, Layer, Learned, Loss, check_wiring, flatten, resolve
-from cnnctl.layers.base import Multiplier, Name
-from cnnctl.layers.wiring import output_layers, transformed
+from cnnctl.layers import OUTPUT, Loss, check_wiring
+from cnnctl.layers.base import Name
+from cnnctl.layers.wiring import output_layers
 from cnnctl.optim import Optimizer, Schedule
-from cnnctl.spec import Spec, absolute, mistake, unknown
+from cnnctl.spec import Spec, mistake, unknown
 from cnnctl.tasks import Scorer, Task
-
-Patterns = Annotated[dict[Annotated[str, Field(max_length=200)], Multiplier], Field(max_length=100)]
-
-
-class MemorySpec(Spec):
-    """How feature maps are placed, and the most device memory that the step may take."""
-
-    level: Literal["auto", 1, 2, 3] = "auto"
-    limit: Annotated[ByteSize, Field(gt=0)] | None = Field(None, description="Bytes, or a size such as 2GiB.")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _bare_level(cls, given: Any) -> Any:
-        return {"level": given} if isinstance(given, str | int) else given
-
-
-class ModelSpec(Spec):
-    """The network, as `layers` or as a `zoo` name, and the weights that it starts from."""
-
-    zoo: str | None = None
-    layers: Annotated[tuple[Layer, ...], Field(min_length=1)] | None = None
-    weights: str | Path | None = Field(None, description="A weights file, a run, or hf:OWNER/NAME.")
-    partial: bool = Field(False, description="Accept weights that lack or mismatch tensors outside the head.")
-    lr_mult: Patterns = Field({}, description="Learning-rate multipliers by name pattern; 0 freezes.")
-    decay_mult: Patterns = Field({}, description="Weight-decay multipliers by name pattern.")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _bare_name(cls, given: Any) -> Any:
-        return {"zoo": given} if isinstance(given, str) else given
-
-    @field_validator("zoo")
-    @classmethod
-    def _exists(cls, name: str | None) -> str | None:
-        if name is not None and name not in zoo_names():
-            raise ValueError(unknown("zoo network", name, zoo_names()))
-        return name
-
-    @field_validator("layers")
-    @classmethod
-    def _resolved(cls, layers: tuple[Layer, ...] | None) -> tuple[Layer, ...] | None:
-        return layers and resolve(layers)
-
-    @field_validator("weights", mode="plain", json_schema_input_type=str | None)
-    @classmethod
-    def _located(cls, given: Any) -> str | Path | None:
-        """A hub name stays text; anything else is a path."""
-        if given is None:
-            return None
-        if not isinstance(given, str | Path):
-            raise ValueError("expected a path, or a name such as hf:timm/resnet18.a1_in1k")
-        return str(given) if str(given).startswith("hf:") else absolute(given)
-
-    @model_validator(mode="after")
-    def _every_setting_applies(self) -> Self:
-        if (self.zoo is None) == (self.layers is None):
-            raise mistake("give either `layers` or `zoo`, such as zoo: resnet18")
-        if self.partial and not self.weights:
-            raise mistake("partial applies only with `weights`", "partial")
-        owners = [
-            layer for layer in flatten(self._written()) if isinstance(layer, Learned) and not layer.share
-        ]
-        names = [f"{layer.name}.{role}" for layer in owners for role in layer.roles]
-        for key in ("lr_mult", "decay_mult"):
-            for pattern in getattr(self, key):
-                if not any(_matches(name, pattern) for name in names):
-                    problem = unknown("name", pattern, [str(layer.name) for layer in owners])
-                    raise mistake(f"no parameter matches: {problem}", key, pattern)
-        return self
-
-    @property
-    def resolved_layers(self) -> tuple[Layer, ...]:
-        """The layers, all named, with the multipliers that the patterns give them."""
-        return transformed(self._written(), self._with_multipliers)
-
-    def _written(self) -> tuple[Layer, ...]:
-        return self.layers or resolve(zoo_entry(str(self.zoo)).layers)
-
-    def _with_multipliers(self, layer: Layer) -> Layer:
-        if not isinstance(layer, Learned) or layer.share or not (self.lr_mult or self.decay_mult):
-            return layer
-        rates, decays = {}, {}
-        for role in layer.roles:
-            rate, decay = layer.multipliers(role)
-            rates[role] = _by_pattern(self.lr_mult, f"{layer.name}.{role}", rate)
-            decays[role] = _by_pattern(self.decay_mult, f"{layer.name}.{role}", decay)
-        return layer.model_copy(update={"lr_mult": rates, "decay_mult": decays})
-
-
-def _matches(name: str, pattern: str) -> bool:
-    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
-
-
-def _by_pattern(patterns: dict[str, float], name: str, default: float) -> float:
-    """The longest pattern wins, so the order of a mapping's keys never matters."""
-    matching = [(len(pattern), pattern) for pattern in patterns if _matches(name, pattern)]
-    return patterns[max(matching)[1]] if matching else default
 
 
 class Job(Spec):
     """Everything that decides a run."""
 
     name: str = Field("job", max_length=200, description="Names the run folder. By default the file's stem.")
-    seed: int = Field(0, ge=0, lt=2**32)
+    seed: int = Field(
+        0, ge=0, lt=2**32, description="Decides first weights, sample order, augmentation and dropout."
+    )
     device: str = Field("auto", description="auto, cpu, cuda[:N] or opencl[:N].")
-    precision: Literal["auto", "float32", "bfloat16", "float16", "float64"] = "auto"
-    threads: Literal["auto"] | Annotated[int, Field(gt=0, le=4096)] = "auto"
-    memory: MemorySpec = MemorySpec.model_validate({})
-    tune: TuneSpec = TuneSpec.model_validate({})
-    parallel: ParallelSpec = ParallelSpec.model_validate({})
-    data: DataSpec
-    model: ModelSpec
+    precision: Literal["auto", "float32", "bfloat16", "float16", "float64"] = Field(
+        "auto",
+        description="The type of feature maps. auto is bfloat16 for images on GPUs that have it, else "
+        "float32.",
+    )
+    threads: Literal["auto"] | Annotated[int, Field(gt=0, le=4096)] = Field(
+        "auto",
+        description="On the CPU. auto is the cores that the process may use, within a container's quota.",
+    )
+    memory: MemorySpec = Field(MemorySpec.model_validate({}), description="The memory level and limit.")
+    tune: TuneSpec = Field(TuneSpec.model_validate({}), description="Which convolution algorithms may run.")
+    parallel: ParallelSpec = Field(
+        ParallelSpec.model_validate({}), description="Several processes, cards or machines."
+    )
+    data: DataSpec = Field(description="The samples, their split, size and augmentation.")
+    model: ModelSpec = Field(description="The network and its first weights.")
     task: Task | None = Field(None, description="What the output means. By default, what the loss is for.")
-    loss: Loss | None = Field(None, description="By default the task's usual one.")
+    loss: Loss | None = Field(None, description="What is minimised. By default the task's usual loss.")
     outputs: Annotated[dict[Name, OutputSpec], Field(min_length=1, max_length=MAX_OUTPUTS)] | None = Field(
         None, description="For several outputs: each one's task, loss and targets, by its layer's name."
     )
-    optimizer: Optimizer = Optimizer.parse("adamw")
-    schedule: Schedule = Schedule.parse("constant")
-    train: TrainSpec = TrainSpec.model_validate({})
+    optimizer: Optimizer = Field(Optimizer.parse("adamw"), description="The update rule.")
+    schedule: Schedule = Field(Schedule.parse("constant"), description="How the learning rate changes.")
+    train: TrainSpec = Field(TrainSpec.model_validate({}), description="Epochs, batches and when to stop.")
 
     @field_validator("name")
     @classmethod
@@ -169,23 +82,26 @@ class Job(Spec):
     @model_validator(mode="before")
     @classmethod
     def _task_and_loss(cls, given: Any) -> Any:
-        return (
-            with_task_and_loss(given) if isinstance(given, dict) and given.get("outputs") is None else given
-        )
+        one_output = isinstance(given, dict) and given.get("outputs") is None
+        return with_task_and_loss(given) if one_output else given
 
     @model_validator(mode="after")
-    def _outputs_fit(self) -> Self:
-        for where, value in (
-            (["task"], self.task),
-            (["loss"], self.loss),
-            (["data", "label"], self.data.label),
-        ):
-            if self.outputs and value:
+    def _each_output_has_its_own(self) -> Self:
+        if not self.outputs:
+            return self
+        for key, value in {"task": self.task, "loss": self.loss, "data.label": self.data.label}.items():
+            where = key.split(".")
+            if value:
                 raise mistake(f"with `outputs`, give each output its own {where[-1]} there", *where)
-        for name in (
-            name for name, own in (self.outputs or {}).items() if not own.label and len(self.heads) > 1
-        ):
-            raise mistake("name the column or array of its targets, as in label: species", "outputs", name)
+        for name, output in self.outputs.items():
+            if not output.label and len(self.outputs) > 1:
+                raise mistake(
+                    "name the column or array of its targets, as in label: species", "outputs", name
+                )
+        return self
+
+    @model_validator(mode="after")
+    def _tasks_fit(self) -> Self:
         per_pixel = [head.task.per_pixel for head in self.heads.values()]
         if self.data.resize == "patch" and not all(per_pixel):
             raise mistake("patch applies only to segmentation", "data", "resize")
@@ -206,11 +122,10 @@ class Job(Spec):
         check_wiring(layers, [*self.data.input_columns], heads)
         for name, last in output_layers(layers, heads).items():
             try:
-                heads[name] = heads[name].model_copy(
-                    update={"task": heads[name].task.settled(heads[name].loss, last)}
-                )
+                task = heads[name].task.settled(heads[name].loss, last)
             except ValueError as problem:
                 raise mistake(str(problem), "model", "layers") from None
+            heads[name] = heads[name].model_copy(update={"task": task})
         return heads
 
     @property

@@ -1,4 +1,3 @@
-import json
 import random
 import re
 import sys
@@ -8,9 +7,11 @@ import pytest
 
 from cnnctl import spec
 from cnnctl.errors import InputError
-from cnnctl.job import dump_job, job_schema, load_job, parse_job
+from cnnctl.job import dump_job, load_job, parse_job
+from cnnctl.job.document import read_text
 from cnnctl.layers import Layer
-from cnnctl.optim import Optimizer, Schedule
+from cnnctl.optim import Optimizer
+from tests.job.schemas import accepted
 
 JOB = """\
 data:
@@ -98,6 +99,7 @@ def test_a_dumped_job_is_the_same_job_from_anywhere(load, monkeypatch):
         ("[flip]", "[flip", "line 4: not valid YAML.*starts on line 3"),
         ("schedule: cosine", "---\nseed: 1", "line 12: a second document"),
         ("lr: 1e-3", "nesterov: true", "line 11: .*nesterov needs momentum"),
+        ("type: sgd", "type: rprop, initial_step: 1", "line 11: .*another name for initial_step"),
         ("type: sgd", "type: adam, momentum: 0.9", "line 11: .*unknown key 'momentum'"),
         ("- batch_norm", "- {type: relu, lr_mult: 2}", "line 7: .*unknown key 'lr_mult'"),
         ("- batch_norm", "- {type: relu, from: [input, conv1]}", "line 7: .*reads one layer"),
@@ -190,21 +192,36 @@ def test_extends_merges_sections_and_keeps_each_files_paths(load, tmp_path):
     assert job.optimizer == Optimizer.parse("adadelta")
 
 
+@pytest.mark.parametrize(
+    ("before", "change", "after"),
+    [
+        ("loss: {weights: balanced}", "loss.weights.cat=2", "loss: {weights: {cat: 2}}"),
+        ("optimizer: {type: rprop, initial_step: 1}", "optimizer.lr=2", "optimizer: {type: rprop, lr: 2}"),
+        (
+            "data: {train: /x, normalize: {mean: 1, std: 2}}",
+            "data.normalize.percentiles=[2, 98]",
+            "data: {train: /x, normalize: {percentiles: [2, 98]}}",
+        ),
+        (
+            "model: {layers: [{type: dense, units: 2, algorithm: direct}]}",
+            "model.layers.0.algorithm.forward=1x1",
+            "model: {layers: [{type: dense, units: 2, algorithm: {forward: 1x1}}]}",
+        ),
+    ],
+)
+def test_another_way_to_say_a_setting_replaces_the_first(load, tmp_path, before, change, after):
+    (tmp_path / "base.yaml").write_text(JOB)
+    (tmp_path / "before.yaml").write_text(f"extends: base.yaml\n{before}")
+    wanted = load(f"extends: base.yaml\n{after}")
+    assert load("extends: before.yaml", change) == load(f"extends: before.yaml\n{after}") == wanted
+
+
 def test_the_longest_matching_pattern_sets_a_multiplier():
     patterns = "lr_mult: {fc: 10, '*': 0, layer3.2: 1}, decay_mult: {'*.bias': 0.5}"
     job = parse_job(f"data: {{train: x}}\nmodel: {{zoo: resnet20, {patterns}}}")
     stem, *_, last_block, _, _, head = job.model.resolved_layers
     assert (stem.multipliers("weight"), last_block.layers[1].multipliers("bias")) == ((0, 1), (1, 0.5))
     assert (head.multipliers("weight"), head.multipliers("bias")) == ((10, 1), (10, 0.5))
-
-
-def test_the_schema_lists_every_type_and_has_no_loose_references():
-    schema = job_schema()
-    text = json.dumps(schema)
-    assert all(
-        f'"const": "{name}"' in text for kind in (Layer, Optimizer, Schedule) for name in kind.registry
-    )
-    assert {part.split('"')[0] for part in text.split("#/$defs/")[1:]} <= schema["$defs"].keys()
 
 
 PLUGIN = """
@@ -231,6 +248,16 @@ def test_an_installed_package_adds_a_type(load, tmp_path, monkeypatch):
     monkeypatch.setattr(spec, "_plugins", spec._plugins.__wrapped__)
     job = load(JOB.replace("batch_norm", "{type: elu, alpha: 2}"))
     assert job.model.layers[1] == sys.modules.pop("my_layers").ELU(name="elu1", alpha=2)
+
+
+def test_a_type_may_be_defined_again_but_not_taken(monkeypatch):
+    monkeypatch.setattr(Layer, "registry", dict(Layer.registry))
+    cell = {"__name__": "notebook"}
+    for _ in range(2):
+        exec(PLUGIN, cell)
+        assert Layer.registry["elu"] is cell["ELU"]
+    with pytest.raises(TypeError, match="'relu' already belongs"):
+        exec(PLUGIN.replace('"elu"', '"relu"'), cell)
 
 
 FUZZED = (JOB + "memory: {level: 2, limit: 1GiB}\nloss: {weights: [1, 2]}\n").replace(
@@ -265,10 +292,12 @@ def test_a_damaged_job_is_read_or_refused_and_never_crashes():
     for _ in range(1000):
         keys = rng.choices(re.findall(r"[a-z_]+|\d", text), k=rng.randint(1, 3))
         overrides = [f"{'.'.join(keys)}={rng.choice(SCRAPS)}"] if rng.random() < 0.2 else []
+        damaged = text if overrides else mutated(rng, text)
         try:
-            job = parse_job(text if overrides else mutated(rng, text), overrides)
+            job = parse_job(damaged, overrides)
         except InputError:
             continue
         read += 1
         assert parse_job(dump_job(job)) == job
+        assert overrides or accepted(read_text(damaged, "", Path())), damaged
     assert read >= 10
