@@ -13,7 +13,8 @@ from cnnctl.backends.quotas import core_quota, memory_left
 
 
 def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    process = psutil.Process()  # on macOS it cannot be confined to some cores
+    cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
     return math.ceil(min(cores, core_quota()))
 
 

@@ -5,12 +5,17 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import os
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 
 import llvmlite
 
 from cnnctl.cache import cache_folder, publish
+
+KEPT_SECONDS = 30 * 24 * 3600  # after another version's kernels were last used
+VERSION_DIGITS = 16
 
 
 @functools.cache
@@ -20,7 +25,8 @@ def generator_version() -> str:
     files = sorted(
         path for room in ("graph", "kernels", "backends") for path in (package / room).rglob("*.py")
     )
-    return digest(" ".join([llvmlite.__version__, *(path.read_text("utf-8") for path in files)]))[:16]
+    sources = (path.read_text("utf-8") for path in files)
+    return digest(" ".join([llvmlite.__version__, *sources]))[:VERSION_DIGITS]
 
 
 def digest(text: str) -> str:
@@ -47,4 +53,16 @@ def remembered(key: str, make: Callable[[], bytes]) -> bytes:
 
 
 def _path(key: str) -> Path:
-    return cache_folder(f"kernels/{generator_version()}") / digest(key)
+    folder = cache_folder(f"kernels/{generator_version()}")
+    _evict_beside(folder)
+    return folder / digest(key)
+
+
+@functools.cache
+def _evict_beside(folder: Path) -> None:
+    """Mark this version's folder as in use, and delete those that have fallen out of it. Once a process."""
+    with contextlib.suppress(OSError):
+        os.utime(folder)
+        for other in folder.parent.glob("[0-9a-f]" * VERSION_DIGITS):
+            if folder.stat().st_mtime - other.stat().st_mtime > KEPT_SECONDS:
+                shutil.rmtree(other, ignore_errors=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -13,10 +14,13 @@ from typing import cast
 
 import psutil
 
+MOST_ON_WINDOWS = 60  # it waits on 63 things at most, of which the pool has a few of its own
+
 
 def process_pool(count: int) -> Executor:
     import loky  # unlike multiprocessing, it neither forks our threads nor runs the user's script again
 
+    count = min(count, MOST_ON_WINDOWS) if sys.platform == "win32" else count
     quiet = {"OPENBLAS_NUM_THREADS": "1"}
     pool = loky.ProcessPoolExecutor(count, initializer=_serve, initargs=[os.getpid()], env=quiet)
     with _ignoring_ctrl_c():
@@ -37,7 +41,8 @@ def _ignoring_ctrl_c() -> Iterator[None]:
 def _serve(parent: int) -> None:
     def follow() -> None:
         try:
-            while psutil.Process(parent).status() != psutil.STATUS_ZOMBIE:
+            process = psutil.Process(parent)  # which tells it from a later one with its number
+            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
                 time.sleep(1)
         finally:
             os._exit(1)

@@ -16,7 +16,7 @@ from cnnctl.training.signals import Interrupted, on_stop_signal
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    arguments = sys.argv[1:] if arguments is None else arguments
+    """Left to read the command line itself, Typer expands wildcards, which Windows' shells do not."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # as stderr does: a pipe on Windows takes few characters
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -32,7 +32,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
             "Error: out of memory. Close other programs, or set a train.micro_batch or a smaller data.size.",
         )
     except Interrupted as stop:
-        _fail(128 + stop.cause, f"Stopped by {stop.cause.name}.{_how_to_resume(stop, arguments)}")
+        advice = _how_to_resume(stop, arguments or sys.argv[1:])
+        _fail(128 + stop.cause, f"Stopped by {stop.cause.name}.{advice}")
 
 
 def _interrupt(cause: signal.Signals) -> NoReturn:

@@ -8,6 +8,17 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from cnnctl.cli import completion
+from cnnctl.cli.arguments import (
+    MACHINE,
+    AsJson,
+    CsvFile,
+    JobFile,
+    Overrides,
+    RunPath,
+    class_and_share,
+    paths_and_settings,
+)
 from cnnctl.cli.text import say, say_json, say_table
 from cnnctl.errors import InputError
 from cnnctl.installation import VERSION
@@ -15,18 +26,11 @@ from cnnctl.shell import command_line
 
 app = typer.Typer(
     no_args_is_help=True,
-    add_completion=False,
+    epilog="To begin: cnnctl examples, or cnnctl init YOUR-DATA.",
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-MACHINE = "May be followed by device=, precision= or threads=."
-JobFile = Annotated[Path, Argument(metavar="JOB", help="The job file.")]
-Overrides = Annotated[list[str] | None, Argument(metavar="KEY=VALUE", help="Such as train.epochs=3.")]
-RunPath = Annotated[Path, Argument(metavar="RUN", help="A run folder (its best checkpoint) or a checkpoint.")]
-AsJson = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on stdout.")]
-CsvFile = Annotated[Path | None, Option("--csv", metavar="FILE", help="Write a row per sample to this file.")]
 
 
 def _show_version(asked: bool) -> None:
@@ -37,7 +41,7 @@ def _show_version(asked: bool) -> None:
 
 @app.callback()
 def _options(
-    version: Annotated[
+    _: Annotated[
         bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
     ] = False,
 ) -> None:
@@ -46,7 +50,10 @@ def _options(
 
 @app.command()
 def examples(
-    names: Annotated[list[str] | None, Argument(metavar="NAME", help="Examples to copy.")] = None,
+    names: Annotated[
+        list[str] | None,
+        Argument(metavar="NAME", help="Examples to copy.", autocompletion=completion.example_names),
+    ] = None,
     out: Annotated[Path | None, Option(metavar="DIR", help="Where the copies go. [default: jobs]")] = None,
 ) -> None:
     """List the example jobs, or copy some with their data."""
@@ -64,17 +71,17 @@ def examples(
 
 @app.command()
 def init(
-    data: Annotated[str, Argument(metavar="DATA", help="A folder, a CSV file, arrays or a known name.")],
+    data: Annotated[
+        str, Argument(metavar="DATA", help="Class folders, a .csv or .npz file, or a name such as cifar10.")
+    ],
     out: Annotated[Path | None, Option(metavar="FILE", help="A new job file. [default: NAME.yaml]")] = None,
     label: Annotated[
-        list[str] | None, Option(metavar="COLUMN", help="With a target; may be repeated.")
+        list[str] | None, Option(metavar="COLUMN", help="A CSV column to predict; may be repeated.")
     ] = None,
     feature: Annotated[
-        list[str] | None, Option(metavar="COLUMN", help="With an input; may be repeated.")
+        list[str] | None, Option(metavar="COLUMN", help="A CSV column to learn from; may be repeated.")
     ] = None,
-    task: Annotated[
-        str | None, Option(metavar="NAME", help="Such as regression. [default: by the data]")
-    ] = None,
+    task: Annotated[str | None, Option(metavar="NAME", help="Such as regression. [default: guessed]")] = None,
     scratch: Annotated[bool, Option("--scratch", help="Use no pretrained weights.")] = False,
 ) -> None:
     """Write a starter job for some data, and show it."""
@@ -110,7 +117,9 @@ def train(
 def check(
     job: JobFile,
     overrides: Overrides = None,
-    picture: Annotated[Path | None, Option(metavar="FILE", help="A new .png for a training batch.")] = None,
+    picture: Annotated[
+        Path | None, Option(metavar="FILE", help="Draw a training batch to this new .png.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Validate a job and its data; show its layers and memory."""
@@ -164,12 +173,12 @@ def evaluate(
     from cnnctl import api
     from cnnctl.cli import views
 
-    sources, overrides = _paths_and_settings(data or [], csv)
+    sources, overrides = paths_and_settings(data or [], csv)
     if len(sources) > 1:
         raise InputError(
             f"evaluate takes one DATA, not {len(sources)}. Give the folder of the class folders."
         )
-    wanted = dict(map(_class_and_share, recall or ()))
+    wanted = dict(map(class_and_share, recall or ()))
     model = api.load(run, overrides)
     model.require_spare(csv)
     result = model.evaluate(*sources)
@@ -202,7 +211,7 @@ def predict(
     from cnnctl.api.predictions import with_masks_written, write_predictions
     from cnnctl.cli import views
 
-    paths, overrides = _paths_and_settings(paths, csv)
+    paths, overrides = paths_and_settings(paths, csv)
     model = load(run, overrides)
     model.require_spare(csv)
     predictions = list(
@@ -242,7 +251,7 @@ def inspect(
 def export(
     run: RunPath, to: Annotated[Path, Option(metavar="FILE", help="An .onnx, .safetensors or .npz file.")]
 ) -> None:
-    """Write a run as a verified ONNX model, or its weights with PyTorch's names and layouts."""
+    """Write a run as an ONNX model, or its weights for PyTorch."""
     from cnnctl import api
 
     api.load(run).export(to)
@@ -253,7 +262,7 @@ def export(
 def compare(
     runs: Annotated[list[Path], Argument(metavar="RUN", help="Run folders.")], as_json: AsJson = False
 ) -> None:
-    """Tabulate runs with the settings that differ, and their spread over seeds."""
+    """Tabulate runs' scores and the settings that differ."""
     from cnnctl import api
     from cnnctl.cli import views
 
@@ -289,20 +298,3 @@ def schema() -> None:
     from cnnctl.job import job_schema
 
     say_json(job_schema())
-
-
-def _paths_and_settings(arguments: list[str], output: Path | None) -> tuple[list[str], list[str]]:
-    """An argument is a setting if it reads as one and no file has its name."""
-    settings = [a for a in arguments if "=" in a and "/" not in a and not Path(a).exists()]
-    paths = [argument for argument in arguments if argument not in settings]
-    if output and output.resolve() in {Path(path).resolve() for path in paths}:
-        raise InputError(f"--csv would overwrite the input {output}. Choose another name.")
-    return paths, settings
-
-
-def _class_and_share(text: str) -> tuple[str, float]:
-    name, _, share = text.rpartition("=")
-    try:
-        return name, float(share)
-    except ValueError:
-        raise InputError(f"--recall {text}: write it as CLASS=0.99") from None

@@ -30,15 +30,28 @@ ARM = {
     "flush": str(1 << 24),
     "relax": "call void @llvm.aarch64.hint(i32 1)",
 }
+# How to give way to other threads, and how to sleep.
 POSIX = {
     "declare": "declare i32 @sched_yield()\ndeclare i32 @usleep(i32)",
     "yield": "call i32 @sched_yield()",
     "sleep": f"call i32 @usleep(i32 {SLEEP_MICROSECONDS})",
 }
+# Sleep() lasts until the next clock tick, 16 ms apart, so a thread waits on a high-resolution timer instead.
+HIGH_RESOLUTION, TIMER_ALL_ACCESS = 2, 0x1F0003
 WINDOWS = {
-    "declare": "declare i32 @SwitchToThread()\ndeclare void @Sleep(i32)",
+    "declare": f"""
+@due = private constant i64 {-10 * SLEEP_MICROSECONDS}  ; in tenths of a microsecond, negative for "from now"
+declare i32 @SwitchToThread()
+declare ptr @CreateWaitableTimerExW(ptr, ptr, i32, i32)
+declare i32 @SetWaitableTimer(ptr, ptr, i32, ptr, ptr, i32)
+declare i32 @WaitForSingleObject(ptr, i32)
+declare i32 @CloseHandle(ptr)""",
     "yield": "call i32 @SwitchToThread()",
-    "sleep": "call void @Sleep(i32 1)",
+    "sleep": f"""
+%timer = call ptr @CreateWaitableTimerExW(ptr null, ptr null, i32 {HIGH_RESOLUTION}, i32 {TIMER_ALL_ACCESS})
+call i32 @SetWaitableTimer(ptr %timer, ptr @due, i32 0, ptr null, ptr null, i32 0)
+call i32 @WaitForSingleObject(ptr %timer, i32 1)
+call i32 @CloseHandle(ptr %timer)""",
 }
 
 

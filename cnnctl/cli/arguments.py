@@ -1,0 +1,42 @@
+"""The arguments that several commands share, and those that Typer cannot parse alone."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from cnnctl.cli import completion
+from cnnctl.errors import InputError
+
+MACHINE = "May be followed by device=, precision= or threads=."
+
+JobFile = Annotated[Path, Argument(metavar="JOB", help="The job file.")]
+Overrides = Annotated[
+    list[str] | None,
+    Argument(
+        metavar="KEY=VALUE",
+        help="Changes to the job, such as train.epochs=3.",
+        autocompletion=completion.overrides,
+    ),
+]
+RunPath = Annotated[Path, Argument(metavar="RUN", help="A run folder (its best checkpoint) or a checkpoint.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on stdout.")]
+CsvFile = Annotated[Path | None, Option("--csv", metavar="FILE", help="Write a row per sample to this file.")]
+
+
+def paths_and_settings(arguments: list[str], output: Path | None) -> tuple[list[str], list[str]]:
+    """An argument is a setting if it reads as one and no file has its name."""
+    settings = [a for a in arguments if re.match(r"[\w.]+=", a) and not Path(a).exists()]
+    paths = [argument for argument in arguments if argument not in settings]
+    if output and output.resolve() in {Path(path).resolve() for path in paths}:
+        raise InputError(f"--csv would overwrite the input {output}. Choose another name.")
+    return paths, settings
+
+
+def class_and_share(text: str) -> tuple[str, float]:
+    name, _, share = text.rpartition("=")
+    try:
+        return name, float(share)
+    except ValueError:
+        raise InputError(f"--recall {text}: write it as CLASS=0.99") from None
