@@ -22,6 +22,7 @@ from cnnctl.training.signals import Interrupted
 
 NAP_SECONDS = 2e-4
 EAGER_SECONDS = 0.25  # of waiting without a nap, for a worker with cores of its own
+_give_way = getattr(os, "sched_yield", lambda: time.sleep(0))  # the second is how Windows yields
 
 
 class Crew:
@@ -71,7 +72,7 @@ class Crew:
         """Waits without keeping the core from anyone who has work."""
         napping = time.perf_counter() + eager * self._eager
         while not done():
-            os.sched_yield() if time.perf_counter() < napping else time.sleep(NAP_SECONDS)
+            _give_way() if time.perf_counter() < napping else time.sleep(NAP_SECONDS)
 
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:

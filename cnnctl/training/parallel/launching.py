@@ -6,14 +6,15 @@ import contextlib
 import importlib.util
 import os
 import re
+import secrets
 import shutil
-import socket
 import subprocess
 import sys
 import sysconfig
 import tempfile
+import threading
 from collections.abc import Callable
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Listener
 from typing import Any
 
 import psutil
@@ -24,8 +25,7 @@ from cnnctl.training.blueprint import Blueprint
 from cnnctl.training.parallel.remote import START_SECONDS, TICK_SECONDS, Command, Reply
 
 GRACE_SECONDS = 5  # for workers to leave by themselves
-
-
+KEY = "CNNCTL_LEADER_KEY"  # in the environment, as other users can read a command line
 # mpiexec would take these for a cluster's allotment, and leave the machine.
 SCHEDULERS = ("SLURM_", "PMI_", "PMIX_", "OMPI_COMM_", "PBS_", "LSB_", "PE_HOSTFILE")
 
@@ -52,50 +52,55 @@ class Launcher(contextlib.ExitStack):
         self._family: set[psutil.Process] = set()
 
     def connect(self, blueprint: Blueprint) -> Callable[[Command], Reply]:
-        """The socket lies in a folder that only we may enter, and only until worker 0 has called."""
+        """Over a local socket or named pipe, which listens until worker 0 has called with the key."""
         self._log = self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        self._timeout = blueprint.job.parallel.timeout
-        with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
-            listener.bind(address := f"{folder}/socket")
-            listener.listen()
-            self._start(blueprint.job.parallel.workers, address)
-            self._await(Connection(os.dup(listener.fileno())), START_SECONDS)
-            self._connection = self.enter_context(Connection(listener.accept()[0].detach()))
+        self._timeout, key = blueprint.job.parallel.timeout, secrets.token_hex()
+        with Listener(authkey=key.encode()) as listener:
+            self._start(blueprint.job.parallel.workers, str(listener.address), key)
+            self._connection = self.enter_context(self._accept(listener))
         self._family.update(self._process.children(recursive=True))
         return self._send
 
-    def _start(self, workers: int, address: str) -> None:
-        """In a session of their own, as Ctrl-C is for the leader to act on."""
-        environment = {key: value for key, value in os.environ.items() if not key.startswith(SCHEDULERS)}
-        environment["PYTHONPATH"] = os.pathsep.join(sys.path)
-        command = [
-            self._mpiexec,
-            "-n",
-            str(workers),
-            sys.executable,
-            "-P",
-            "-m",
-            str(__package__),
-            address,
-        ]
-        streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": self._log, "stderr": self._log}
-        self._process = psutil.Popen(command, env=environment, start_new_session=True, **streams)
+    def _start(self, workers: int, address: str, key: str) -> None:
+        """In a group of their own, as Ctrl-C is for the leader to act on."""
+        environment = {name: value for name, value in os.environ.items() if not name.startswith(SCHEDULERS)}
+        self._process = psutil.Popen(
+            [self._mpiexec, "-n", str(workers), sys.executable, "-P", "-m", str(__package__), address],
+            env=environment | {"PYTHONPATH": os.pathsep.join(sys.path), KEY: key},
+            stdin=subprocess.DEVNULL,
+            stdout=self._log,
+            stderr=self._log,
+            start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),  # the same, on Windows
+        )
         self.callback(self._end)
+
+    def _accept(self, listener: Listener) -> Any:
+        """On a thread, as a listener has no time limit, and the workers may die before they call."""
+        calls, called = list[Any](), threading.Event()
+
+        def accept() -> None:
+            calls.append(listener.accept())
+            called.set()
+
+        threading.Thread(target=accept, name="listener", daemon=True).start()
+        self._await(called.wait, START_SECONDS)
+        return calls[0]
 
     def _send(self, command: Command) -> Reply:
         self._busy, starting = True, command.name in ("join", "link")
         try:
             self._connection.send(command)
-            self._await(self._connection, START_SECONDS if starting else self._timeout + GRACE_SECONDS)
+            self._await(self._connection.poll, START_SECONDS if starting else self._timeout + GRACE_SECONDS)
             reply: Reply = self._connection.recv()
         except (EOFError, OSError):
             raise self._failure() from None
         self._busy = False
         return reply
 
-    def _await(self, connection: Connection, seconds: float) -> None:
+    def _await(self, ready: Callable[[float], bool], seconds: float) -> None:
         for _ in range(int(seconds / TICK_SECONDS)):
-            if connection.poll(TICK_SECONDS):
+            if ready(TICK_SECONDS):
                 return
             if self._process.poll() is not None:
                 raise self._failure()
