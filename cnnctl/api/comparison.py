@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import json
+import os
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cnnctl.api.jobs import PathLike
+from cnnctl.api.arguments import PathLike
 from cnnctl.errors import InputError
 from cnnctl.training.checkpoint import Record, read_checkpoint
 from cnnctl.training.folder import RunFolder, checkpoint_of
@@ -45,8 +46,9 @@ class Comparison:
     skipped: list[str]  # runs that have finished no epoch
 
 
-def compare(runs: Sequence[PathLike]) -> Comparison:
+def compare(runs: PathLike | Iterable[PathLike]) -> Comparison:
     """Each run counts with its best epoch, and a checkpoint file with its own."""
+    runs = [runs] if isinstance(runs, str | os.PathLike) else list(runs)
     skipped = [run for run in runs if _is_unscored(RunFolder(Path(run)))]
     if skipped and not (runs := [run for run in runs if run not in skipped]):
         raise InputError(f"{Path(skipped[0])} has finished no epoch, so it has no scores to compare.")

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from cnnctl.api.arguments import PathLike
 from cnnctl.api.predictions import joined
 from cnnctl.data.samples import Array
 from cnnctl.errors import InputError
@@ -35,6 +36,9 @@ class Evaluation:
     targets: Mapping[str, Array]
     answers: Mapping[str, Sequence[Array]]  # probabilities, values or masks
     skipped: Sequence[str] = ()  # "path: cause" of each unreadable file, where the job allows those
+
+    def __repr__(self) -> str:
+        return f"Evaluation(count={len(self.samples)}, metrics={self.scores.metrics})"
 
     @property
     def classes(self) -> Sequence[str]:
@@ -66,7 +70,7 @@ class Evaluation:
             threshold, float(flagged[positive].mean()), int(flagged[~positive].sum()), int((~positive).sum())
         )
 
-    def write_csv(self, path: Path) -> None:
+    def write_csv(self, path: PathLike) -> None:
         """A row per sample, with its targets and the model's answers."""
 
         def cells(i: int) -> dict[str, str | float]:
@@ -74,9 +78,8 @@ class Evaluation:
                 {n: task.review(self.answers[n][i], self.targets[n][i]) for n, task in self.tasks.items()}
             )
 
-        write_csv(
-            path, ["path", *cells(0)], ([name, *cells(i).values()] for i, name in enumerate(self.samples))
-        )
+        rows = ([name, *cells(i).values()] for i, name in enumerate(self.samples))
+        write_csv(Path(path), ["path", *cells(0)], rows)
 
     def _column(self, name: str) -> tuple[Array, Array]:
         """A class's probabilities, and where it is true. With several outputs it is called OUTPUT.CLASS."""

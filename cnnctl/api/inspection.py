@@ -5,16 +5,15 @@ from __future__ import annotations
 import io
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cnnctl.errors import InputError
-from cnnctl.training.files import write_file, writing
-from cnnctl.training.folder import new_folder
+from cnnctl.training.files import write_output
+from cnnctl.training.folder import empty_folder
 
 MEASURES = ("mean", "std", "min", "max")
 SIDE = 1024  # pixels, that a picture of small maps is enlarged towards
@@ -26,7 +25,7 @@ POSITIVE, NEGATIVE, BORDER = (255, 200, 90), (70, 160, 255), 64
 class FeatureMap:
     layer: str
     type: str
-    values: NDArray[Any]  # (height, width, channels)
+    values: NDArray[Any] = field(repr=False)  # (height, width, channels)
 
     @property
     def statistics(self) -> dict[str, Any]:
@@ -67,16 +66,11 @@ def write_maps(maps: list[FeatureMap], out: Path | None, name: str) -> Path:
     """A PNG file for each, and statistics.json, into `out` or else a new folder with that `name`."""
     from PIL import Image
 
-    folder = out or new_folder(Path("inspect"), name)
-    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
-        raise InputError(f"{folder} is not an empty folder, so files could be lost. Choose another --out.")
-    with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
+    folder = empty_folder(out, Path("inspect", name), "--out")
     for number, each in enumerate(maps, 1):
         content = io.BytesIO()
-        Image.fromarray(each.picture()).save(content, "PNG")
-        write_file(folder / f"{number:0{len(str(len(maps)))}}-{each.layer[:50]}.png", content.getvalue())
-    write_file(
-        folder / "statistics.json", (json.dumps([m.statistics for m in maps], indent=2) + "\n").encode()
-    )
+        Image.fromarray(each.picture()).save(content, "PNG", compress_level=1)
+        write_output(folder / f"{number:0{len(str(len(maps)))}}-{each.layer[:50]}.png", content.getvalue())
+    statistics = json.dumps([each.statistics for each in maps], indent=2)
+    write_output(folder / "statistics.json", f"{statistics}\n".encode())
     return folder

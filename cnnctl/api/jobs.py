@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from cnnctl.api.arguments import JobLike, Overrides, PathLike, as_job
 from cnnctl.cache import cache_folder
 from cnnctl.compiler.memory import LEVELS
 from cnnctl.data import Audit, audit
 from cnnctl.errors import InputError
-from cnnctl.job import Job, load_job, parse_job
 from cnnctl.layers import LayerSummary
 from cnnctl.report.batch import batch_picture
 from cnnctl.report.events import Events
 from cnnctl.report.page import render
 from cnnctl.training.blueprint import Blueprint
-from cnnctl.training.files import write_file, writing
+from cnnctl.training.files import write_output
 from cnnctl.training.parallel.placement import one_share
 from cnnctl.training.parallel.running import run_on_workers
 from cnnctl.training.run import Run, prepare
@@ -28,14 +26,14 @@ from cnnctl.training.trainer import Trainer
 from cnnctl.training.tuning import settled
 from cnnctl.training.watcher import Watcher
 
-PathLike = str | os.PathLike[str]
-JobLike = PathLike | dict[str, Any] | Job
-
 
 @dataclass(frozen=True)
 class Check:
     blueprint: Blueprint
     audit: Audit
+
+    def __repr__(self) -> str:
+        return f"Check(parameters={self.parameters}, flops={self.flops}, memory={self.memory})"
 
     @property
     def layers(self) -> list[LayerSummary]:
@@ -66,9 +64,7 @@ class Check:
         if path and (Path(path).exists() or Path(path).suffix.lower() != ".png"):
             raise InputError(f"{path}: the picture needs a new file, with a name that ends in .png.")
         path = Path(path) if path else cache_folder("batches") / f"{self.blueprint.job.name}.png"
-        with writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-        write_file(path, batch_picture(self.blueprint.job, self.blueprint.data))
+        write_output(path, batch_picture(self.blueprint.job, self.blueprint.data))
         return path
 
     def to_json(self) -> dict[str, Any]:
@@ -80,7 +76,7 @@ class Check:
 
 @dataclass(frozen=True)
 class Benchmark:
-    blueprint: Blueprint
+    blueprint: Blueprint = field(repr=False)
     step_ms: float
     layers: dict[str, float]  # milliseconds, forward and backward
 
@@ -95,14 +91,14 @@ class Benchmark:
 
 def train(
     job: JobLike,
-    overrides: Sequence[str] = (),
+    overrides: Overrides = (),
     *,
     out: PathLike | None = None,
     resume: bool = False,
     tensorboard: bool = False,
     watcher: Watcher | None = None,
 ) -> Run:
-    """Train a job, given as a file, a mapping or a `Job`, with `overrides` such as "train.epochs=3".
+    """Train a job, given as a file or a dict, with `overrides` such as {"train.epochs": 3}.
 
     The run goes to `out`, or else to a new folder under runs/. With `resume` it continues from the
     checkpoint there, if there is one. Raises InputError for a mistake in the job or the data, RunError if
@@ -119,7 +115,7 @@ def train(
         )
 
 
-def check(job: JobLike, overrides: Sequence[str] = (), *, watcher: Watcher | None = None) -> Check:
+def check(job: JobLike, overrides: Overrides = (), *, watcher: Watcher | None = None) -> Check:
     """Validate a job and its data, without compiling or allocating anything."""
     watcher = watcher or Watcher()
     blueprint, _ = prepare(as_job(job, overrides), watcher)
@@ -130,7 +126,7 @@ def check(job: JobLike, overrides: Sequence[str] = (), *, watcher: Watcher | Non
     return Check(blueprint, audit(blueprint.data))
 
 
-def bench(job: JobLike, overrides: Sequence[str] = (), *, watcher: Watcher | None = None) -> Benchmark:
+def bench(job: JobLike, overrides: Overrides = (), *, watcher: Watcher | None = None) -> Benchmark:
     """Time the step that `train` would run."""
     watcher = watcher or Watcher()
     blueprint, weights = prepare(one_share(as_job(job, overrides), watcher), watcher)
@@ -139,9 +135,3 @@ def bench(job: JobLike, overrides: Sequence[str] = (), *, watcher: Watcher | Non
     trainer.start(weights)
     step_ms = step_seconds(trainer) * 1000
     return Benchmark(blueprint, step_ms, {name: s * 1000 for name, s in layer_seconds(trainer).items()})
-
-
-def as_job(job: JobLike, overrides: Sequence[str]) -> Job:
-    if isinstance(job, Job):
-        return parse_job(job.model_dump(mode="json", by_alias=True), overrides) if overrides else job
-    return parse_job(job, overrides) if isinstance(job, dict) else load_job(Path(job), overrides)

@@ -8,9 +8,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from cnnctl.api.arguments import Overrides, PathLike, as_settings
 from cnnctl.api.evaluation import Evaluation
 from cnnctl.api.inspection import FeatureMap
-from cnnctl.api.jobs import PathLike
 from cnnctl.api.predictions import predicted, unlabelled
 from cnnctl.data import Samples, columns_for, load_data, load_samples
 from cnnctl.data.pieces import by_sample
@@ -34,11 +34,17 @@ Inputs: TypeAlias = "Given | Iterable[Given] | Mapping[str, Given | Iterable[Giv
 
 
 class Model:
+    """Made by `load`."""
+
     def __init__(self, path: Path, overrides: Sequence[str] = ()) -> None:
-        self.path, self._overrides = path, overrides
-        self._checkpoint = read_checkpoint(path)
+        self.path, self._overrides, whole = path, overrides, read_checkpoint(path)
+        self._checkpoint = replace(whole, tensors=whole.weights.tensors)  # the optimizer's history is larger
         self.signature = self._checkpoint.record.signature
         self.classes, self.preprocessing = list(self.signature.task.names), self.signature.preprocessing
+
+    def __repr__(self) -> str:
+        tasks = ", ".join(task.type for task in self.signature.outputs.values())
+        return f"<Model for {tasks}, from {self.path}>"
 
     @cached_property
     def job(self) -> Job:
@@ -129,8 +135,9 @@ class Model:
         return data.val
 
 
-def load(run: PathLike, overrides: Sequence[str] = ()) -> Model:
+def load(run: PathLike, overrides: Overrides = ()) -> Model:
     """Open a checkpoint, or a run folder's best. `overrides` may set device, precision, threads, memory."""
+    overrides = as_settings(overrides)
     for override in overrides:
         if override.partition("=")[0] not in SETTINGS:
             raise InputError(f"{override!r} cannot apply to a trained model; only {', '.join(SETTINGS)} can")

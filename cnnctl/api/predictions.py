@@ -22,8 +22,8 @@ from cnnctl.errors import InputError
 from cnnctl.report.pictures import class_colours
 from cnnctl.tasks.base import Answer
 from cnnctl.tasks.segmentation import Segments
-from cnnctl.training.files import write_file, writing
-from cnnctl.training.folder import new_folder
+from cnnctl.training.files import write_output
+from cnnctl.training.folder import empty_folder
 from cnnctl.training.tables import write_csv
 from cnnctl.training.trained import Trained
 
@@ -121,9 +121,7 @@ def with_masks_written(
                 f"--masks applies only to segmentation, and this model does {signature.task.type}."
             )
         return predictions
-    folder = out or new_folder(Path("masks"), name)
-    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
-        raise InputError(f"{folder} is not an empty folder, so files could be lost. Choose another --masks.")
+    folder, palette = empty_folder(out, Path("masks", name), "--masks"), class_colours().tobytes()
 
     def written(answer: Answer, stem: str) -> Answer:
         if isinstance(answer, Answers):
@@ -132,7 +130,7 @@ def with_masks_written(
             return answer
         names = (folder / f"{stem}{f'-{n}' if n > 1 else ''}.png" for n in itertools.count(1))
         path = next(name for name in names if not name.exists())
-        _write_mask(answer.mask, path)
+        write_output(path, _png(answer.mask, palette))
         return replace(answer, mask=np.empty((0, 0), np.uint8), file=str(path))
 
     return (
@@ -141,12 +139,10 @@ def with_masks_written(
     )
 
 
-def _write_mask(mask: np.typing.NDArray[np.uint8], path: Path) -> None:
+def _png(mask: np.typing.NDArray[np.uint8], palette: bytes) -> bytes:
     from PIL import Image
 
     image, content = Image.fromarray(mask), io.BytesIO()
-    image.putpalette(class_colours().tobytes())
+    image.putpalette(palette)
     image.save(content, "PNG")
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-    write_file(path, content.getvalue())
+    return content.getvalue()

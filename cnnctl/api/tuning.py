@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from cnnctl.api.jobs import JobLike, as_job
+from cnnctl.api.arguments import JobLike, Overrides, as_job
 from cnnctl.compiler.search import Result
 from cnnctl.compiler.trials import Trial
 from cnnctl.graph.ops import Geometry
@@ -31,8 +30,8 @@ class Table:
 
 @dataclass(frozen=True)
 class Tuning:
-    blueprint: Blueprint
-    tables: list[Table]
+    blueprint: Blueprint = field(repr=False)
+    tables: list[Table] = field(repr=False)
     step_ms_before: float  # with the rule's algorithms
     step_ms_after: float
 
@@ -44,7 +43,7 @@ class Tuning:
         return sorted(rows, key=lambda row: (order[row["layer"]], PASSES.index(row["pass"])))
 
 
-def tune(job: JobLike, overrides: Sequence[str] = (), *, watcher: Watcher | None = None) -> Tuning:
+def tune(job: JobLike, overrides: Overrides = (), *, watcher: Watcher | None = None) -> Tuning:
     """Time every algorithm for every convolution pass, and store the winners, which `train` then uses."""
     watcher = watcher or Watcher()
     blueprint, weights = prepare(one_share(as_job(job, overrides), watcher), watcher)

@@ -81,9 +81,6 @@ class Checkpoint:
         tensors = {name: array for name, array in self.tensors.items() if not name.startswith(TRAINING)}
         return Weights(tensors, self.record.signature)
 
-    def encode(self) -> bytes:
-        return b"".join(self.pieces())
-
     def pieces(self) -> list[bytes | memoryview]:
         """The file, with no copy of a tensor. The library's writer makes two, while the pool is held."""
         record = self.record.model_dump_json()
@@ -104,13 +101,11 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 def read_weights(path: Path) -> Weights:
     """From a checkpoint or any other safetensors file. 16-bit floats are widened."""
-    import ml_dtypes  # which also teaches NumPy, and so safetensors, the name bfloat16
-
     tensors, metadata = _read_safetensors(path)
     if "cnnctl_format" in metadata:
         return _verified(path, tensors, metadata).weights
-    narrow = (ml_dtypes.bfloat16, "float16")
-    tensors = {name: a.astype("float32") if a.dtype in narrow else a for name, a in tensors.items()}
+    narrow = ("bfloat16", "float16")
+    tensors = {name: a.astype("float32") if a.dtype.name in narrow else a for name, a in tensors.items()}
     try:
         return Weights(
             tensors, Signature.model_validate_json(metadata["cnnctl"]) if "cnnctl" in metadata else None
@@ -124,7 +119,10 @@ def _read_safetensors(path: Path) -> tuple[Arrays, dict[str, str]]:
         raise InputError(f"{path}: no such file. Give a run folder or a .safetensors file.")
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
+            names = file.keys()
+            if any(file.get_slice(name).get_dtype() == "BF16" for name in names):
+                import ml_dtypes  # noqa: F401 - teaches NumPy that type, which takes most of a second
+            return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
     except safetensors.SafetensorError as error:
         raise Damaged(f"{path} is damaged, or not a safetensors file ({error}). Use another copy.") from None
     except (TypeError, AttributeError) as error:  # a type that NumPy lacks

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import json
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -41,6 +42,22 @@ class RunFolder:
         files = (self.job, self.metrics, self.split, self.test, self.report, self.algorithms)
         return [path for path in files if path.exists()] + self.checkpoints
 
+    def require_free(self, resume: bool) -> None:
+        """Refuse to write over the user's files, or over a run that is not being resumed."""
+        if self.path.is_file():
+            raise InputError(f"{self.path} is a file. Give --out a folder.")
+        if self.contents and not self._is_a_run():
+            taken = self.contents[0]
+            raise InputError(f"a run in {self.path} would overwrite {taken}. Choose another --out.")
+        if self.contents and not resume:
+            remedy = "Add --resume to continue it, or choose another --out."
+            raise InputError(f"{self.path} holds a run. {remedy}")
+
+    def _is_a_run(self) -> bool:
+        if self.job.exists():
+            return self.job.read_bytes().startswith(JOB_HEADER.encode())
+        return bool(self.checkpoints)
+
     def latest_checkpoint(self, note: Callable[[str], None]) -> tuple[Checkpoint, Path] | None:
         """The newest that is whole. If all are damaged that is an error, never a fresh start."""
         for path in self.checkpoints:
@@ -56,7 +73,11 @@ class RunFolder:
         write_file(self.job, (JOB_HEADER + text).encode())
 
     def history(self) -> list[dict[str, float | None]]:
-        return [json.loads(line) for line in self._metric_lines()]
+        """Without a last line that a running or killed process has only begun."""
+        try:
+            return [json.loads(line) for line in self._metric_lines() if line.endswith(b"\n")]
+        except ValueError as error:
+            raise Damaged(f"{self.metrics} is damaged: a line is not JSON ({error}). Repair it.") from None
 
     def trim_metrics(self, epochs: int) -> None:
         """Drop the lines that were written after a checkpoint, as training will write them again."""
@@ -80,22 +101,36 @@ def checkpoint_of(run: Path) -> Path:
 
 @contextlib.contextmanager
 def claim(out: Path | None, name: str, resume: bool) -> Iterator[RunFolder]:
-    """A folder that no other process trains in. The system drops the lock when its holder dies."""
+    """A folder that no other process trains in."""
     folder = RunFolder(out or new_folder(Path("runs"), name))
-    if folder.path.is_file():
-        raise InputError(f"{folder.path} is a file. Give --out a folder.")
-    lock = filelock.FileLock(folder.path / ".lock", timeout=0)
-    with writing(folder.path):
-        folder.path.mkdir(parents=True, exist_ok=True)
+    # Where nothing can be written nothing can be mixed up, and a finished run needs only reading.
+    read_only = folder.job.exists() and not os.access(folder.path, os.W_OK)
+    with contextlib.nullcontext() if read_only else _locked(folder.path):
+        folder.require_free(resume)
+        yield folder
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """The system drops the lock when its holder dies."""
+    lock = filelock.FileLock(folder / ".lock", timeout=0)
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
         try:
             lock.acquire()
         except filelock.Timeout:
-            raise InputError(f"another process is training in {folder.path}. Choose another --out.") from None
+            raise InputError(f"another process is training in {folder}. Choose another --out.") from None
     try:
-        _refuse_overwriting(folder, resume)
-        yield folder
+        yield
     finally:
         lock.release()
+
+
+def empty_folder(out: Path | None, default: Path, option: str) -> Path:
+    """For a command's files: `out`, which came from that option, or else a new one like `default`."""
+    if out and out.exists() and (out.is_file() or any(out.iterdir())):
+        raise InputError(f"{out} is not an empty folder, so files could be lost. Choose another {option}.")
+    return out or new_folder(default.parent, default.name)
 
 
 def new_folder(parent: Path, name: str) -> Path:
@@ -108,16 +143,3 @@ def new_folder(parent: Path, name: str) -> Path:
                 path.mkdir()
                 break
     return path
-
-
-def _refuse_overwriting(folder: RunFolder, resume: bool) -> None:
-    if folder.job.exists():
-        ours = folder.job.read_bytes().startswith(JOB_HEADER.encode())
-    else:
-        ours = bool(folder.checkpoints)
-    if folder.contents and not ours:
-        raise InputError(
-            f"a run in {folder.path} would overwrite {folder.contents[0]}. Choose another --out."
-        )
-    if ours and not resume:
-        raise InputError(f"{folder.path} holds a run. Add --resume to continue it, or choose another --out.")

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import signal
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,10 +19,33 @@ from cnnctl.training.course import after_epoch, ending, epoch_orders, learning_r
 from cnnctl.training.folder import RunFolder
 from cnnctl.training.saver import Deferred, Saver
 from cnnctl.training.signals import Interrupted, on_stop_signal
-from cnnctl.training.sprint import Laps, Sprint, epochs_per_call
+from cnnctl.training.sprint import Sprint, epochs_per_call
 from cnnctl.training.timing import steps_per_round
 from cnnctl.training.trainer import Snapshot, Trainer
 from cnnctl.training.watcher import EpochMetrics, Status, Watcher
+
+LARGE_STATE_BYTES = 2**28  # beyond which training waits for the disk, rather than let copies pile up
+
+
+class Validated(NamedTuple):
+    """An epoch whose work is done."""
+
+    scores: Mapping[str, float]
+    rate: float  # of its last step
+    training_seconds: float
+    snapshot: Callable[[], Snapshot]
+
+
+class Ended(NamedTuple):
+    """An epoch that counts."""
+
+    metrics: EpochMetrics
+    progress: Progress
+    snapshot: Callable[[], Snapshot]
+
+    @property
+    def is_best(self) -> bool:
+        return self.progress.best_epoch == self.progress.epoch
 
 
 class Loop:
@@ -37,6 +62,7 @@ class Loop:
         self._direction = self._scorer.metrics[self._monitor]
         # Scripts may count on val_accuracy, whatever the task.
         self._unscored = dict.fromkeys(f"val_{name}" for name in (*self._scorer.metrics, "accuracy"))
+        self._state_bytes = sum(flat.nbytes for _, flat in blueprint.step.state.sections().values())
         self._signal: signal.Signals | None = None
         self._saved_at = self._clock = time.perf_counter()
         self._step_seconds = math.inf
@@ -47,12 +73,8 @@ class Loop:
             epochs = epochs_per_call(self._trainer.blueprint)
             sprint = Sprint(self._trainer, epochs) if epochs else None
             while not ending(self._progress, self._job.train):
-                if sprint and not self._progress.batch:
-                    self._look_up()
-                    self._end_laps(sprint.run(self._progress.epoch))
-                else:
-                    self._train_epoch()
-                    self._end_epoch()
+                self._end(self._laps(sprint) if sprint and not self._progress.batch else self._epoch())
+        self._heed_signal()  # or a script that loops over jobs would go on to the next
         return self._progress
 
     def _train_epoch(self) -> None:
@@ -75,7 +97,7 @@ class Loop:
         started = time.perf_counter()
         self._trainer.run(order[progress.batch * size : (progress.batch + count) * size], rates)
         if step := self._trainer.diverged:
-            raise self._divergence("the loss", step, rates[step - progress.step - 1])
+            raise _divergence("the loss", step, rates[step - progress.step - 1])
         self._step_seconds = (time.perf_counter() - started) / count
         progress.batch += count
         progress.step += count
@@ -86,58 +108,58 @@ class Loop:
         """Between steps, and between validation's batches."""
         self._saver.raise_failure()
         if self._signal or time.perf_counter() - self._saved_at >= self._job.train.checkpoint_every:
-            self._save(self._rate)
+            self._save(self._checkpoint(self._snapshot(), self._progress))
+        self._heed_signal()
+
+    def _heed_signal(self) -> None:
         if self._signal:
             raise Interrupted(self._signal, self._folder.path)
 
-    def _end_epoch(self) -> None:
-        training_seconds, rate = self._progress.epoch_seconds, self._rate
+    def _epoch(self) -> list[Validated]:
+        self._train_epoch()
+        training_seconds = self._progress.epoch_seconds
         (scores,) = self._measured(self._validation(), passes=1)
-        if not math.isfinite(scores.get("val_loss", 0)):
-            raise self._divergence("the validation loss", self._progress.step, rate)
         self._validation_seconds = self._count_time()
-        metrics, best = self._finish_epoch(scores, rate, training_seconds)
         self._trainer.loss_sum = 0
-        self._save(rate, [metrics], best)
-        self._watcher.epoch_ended(metrics, best)
+        snapshot = self._snapshot()
+        return [Validated(scores, self._rate, training_seconds, lambda: snapshot)]
 
-    def _end_laps(self, laps: Laps) -> None:
-        """As `_end_epoch` for each, up to the run's end. They share their time evenly."""
-        steps, count = self._batching.steps, len(laps.rates)
+    def _laps(self, sprint: Sprint) -> Iterator[Validated]:
+        """Each moves the progress on as it is taken. They share their time evenly."""
+        self._look_up()
+        laps, steps = sprint.run(self._progress.epoch), self._batching.steps
         with np.errstate(all="ignore"):
-            scores = self._measured([laps.outputs], count)
-        seconds, self._progress.epoch_seconds = self._count_time() / count, 0
-        ended: list[tuple[EpochMetrics, bool]] = []
-        best, failure = None, None
-        for lap, (own, rate, loss, finite) in enumerate(
-            zip(scores, *(a.tolist() for a in (laps.rates, laps.loss_sums, laps.finite)))
-        ):
-            if not (finite and math.isfinite(own.get("val_loss", 0))):
-                failure = self._divergence("the loss or the weights", self._progress.step + steps, rate)
-                break
-            stepped = {
-                "batch": steps,
-                "step": self._progress.step + steps,
-                "loss_sum": loss,
-                "epoch_seconds": seconds,
-            }
+            scores = self._measured([laps.outputs], sprint.epochs)
+        seconds = self._count_time() / sprint.epochs
+        results = zip(scores, laps.rates.tolist(), laps.loss_sums.tolist(), laps.finite.tolist())
+        for lap, (own, rate, loss_sum, finite) in enumerate(results):
+            step = self._progress.step + steps
+            if not finite:
+                raise _divergence("the loss or the weights", step, rate)
+            stepped = {"batch": steps, "step": step, "loss_sum": loss_sum, "epoch_seconds": seconds}
             self._progress = self._progress.model_copy(update=stepped)
-            ended.append(self._finish_epoch(own, rate, seconds))
-            best = (lap, self._progress) if ended[-1][1] else best
-            if ending(self._progress, self._job.train):
-                break
-        if ended:
-            last = self._checkpoint(laps.snapshot(len(ended) - 1), self._progress)
-            self._saver.save(
-                last,
-                [metrics for metrics, _ in ended],
-                best and self._checkpoint(laps.snapshot(best[0]), best[1]),
-            )
-            self._saved_at = time.perf_counter()
-        for metrics, is_best in ended:
-            self._watcher.epoch_ended(metrics, is_best)
-        if failure:
-            raise failure
+            yield Validated(own, rate, seconds, functools.partial(laps.snapshot, lap))
+
+    def _end(self, epochs: Iterable[Validated]) -> None:
+        """Up to the run's end. If one of them has diverged, those before it are still kept."""
+        ended: list[Ended] = []
+        try:
+            for epoch in epochs:
+                ended.append(self._judged(epoch))
+                if ending(self._progress, self._job.train):
+                    break
+        finally:
+            if ended:
+                self._keep(ended)
+
+    def _keep(self, epochs: Sequence[Ended]) -> None:
+        last = best = self._checkpoint(epochs[-1].snapshot(), epochs[-1].progress)
+        winner = next((epoch for epoch in reversed(epochs) if epoch.is_best), None)
+        if winner and winner is not epochs[-1]:
+            best = self._checkpoint(winner.snapshot(), winner.progress)
+        self._save(last, [epoch.metrics for epoch in epochs], best if winner else None)
+        for epoch in epochs:
+            self._watcher.epoch_ended(epoch.metrics, epoch.is_best)
 
     def _validation(self) -> Iterator[Batch]:
         assert self._data.val is not None
@@ -153,30 +175,33 @@ class Loop:
         keys = [f"val_{name}" for name in columns]
         return [dict(zip(keys, row)) for row in zip(*(column.tolist() for column in columns.values()))]
 
-    def _finish_epoch(
-        self, scores: Mapping[str, float], rate: float, training_seconds: float
-    ) -> tuple[EpochMetrics, bool]:
-        """Its line of metrics, and whether it is the best so far."""
+    def _judged(self, epoch: Validated) -> Ended:
         progress, seen = self._progress, self._samples_seen
+        if not math.isfinite(epoch.scores.get("val_loss", 0)):
+            raise _divergence("the validation loss", progress.step, epoch.rate)
         metrics: EpochMetrics = {
             "epoch": progress.epoch + 1,
             "step": progress.step,
-            "lr": rate,
+            "lr": epoch.rate,
             "train_loss": progress.loss_sum / seen,
             **self._unscored,
-            **scores,
+            **epoch.scores,
             "seconds": round(progress.epoch_seconds, 6),
-            "images_per_second": round(seen / training_seconds, 2),
+            "images_per_second": round(seen / epoch.training_seconds, 2),
         }
-        self._progress = after_epoch(progress, scores.get(f"val_{self._monitor}", 0.0) * self._direction)
-        return metrics, self._progress.best_epoch == self._progress.epoch
+        self._progress = after_epoch(progress, epoch.scores.get(f"val_{self._monitor}", 0) * self._direction)
+        return Ended(metrics, self._progress, epoch.snapshot)
 
-    def _save(self, rate: float, lines: Sequence[EpochMetrics] = (), best: bool = False) -> None:
+    def _snapshot(self) -> Snapshot:
+        if self._state_bytes > LARGE_STATE_BYTES:
+            self._saver.wait()
         snapshot = self._trainer.snapshot()
         if not snapshot.is_finite():
-            raise self._divergence("the weights or their history", self._progress.step, rate)
-        checkpoint = self._checkpoint(snapshot, self._progress)
-        self._saver.save(checkpoint, lines, checkpoint if best else None)
+            raise _divergence("the weights or their history", self._progress.step, self._rate)
+        return snapshot
+
+    def _save(self, last: Deferred, lines: Sequence[EpochMetrics] = (), best: Deferred | None = None) -> None:
+        self._saver.save(last, lines, best)
         self._saved_at = time.perf_counter()
 
     def _checkpoint(self, snapshot: Snapshot, progress: Progress) -> Deferred:
@@ -221,8 +246,9 @@ class Loop:
     def _request_stop(self, cause: signal.Signals) -> None:
         self._signal = cause
 
-    def _divergence(self, what: str, step: int, rate: float) -> RunError:
-        return RunError(
-            f"{what} became NaN or infinite at step {step}, with learning rate {rate:.3g}. No checkpoint was "
-            "replaced. Start again with a lower optimizer.lr, a schedule.warmup or a train.clip_norm."
-        )
+
+def _divergence(what: str, step: int, rate: float) -> RunError:
+    return RunError(
+        f"{what} became NaN or infinite at step {step}, with learning rate {rate:.3g}. No checkpoint was "
+        "replaced. Start again with a lower optimizer.lr, a schedule.warmup or a train.clip_norm."
+    )

@@ -1,9 +1,9 @@
-"""What a checkpoint records of its run, and whether a job may continue that run."""
+"""What a checkpoint records of its run, whether a job may continue that run, and from where."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,12 @@ from cnnctl.errors import InputError
 from cnnctl.job import Job, parse_job
 from cnnctl.training.algorithms import AlgorithmRecord
 from cnnctl.training.blueprint import Blueprint
-from cnnctl.training.checkpoint import Progress, Record
-from cnnctl.training.course import learning_rates
+from cnnctl.training.checkpoint import Checkpoint, Damaged, Progress, Record, read_checkpoint
+from cnnctl.training.course import ending, learning_rates
+from cnnctl.training.files import write_file
+from cnnctl.training.folder import RunFolder
+
+Note = Callable[[str], None]
 
 # These say where and for how long to train. The data is compared by content, so it may move.
 MAY_CHANGE = (
@@ -40,19 +44,69 @@ def recorded_job(record: Record, overrides: Sequence[str] = (), **settings: Any)
     return parse_job({**record.job, "model": {"layers": record.layers}, **settings}, overrides)
 
 
-def require_same_run(record: Record, blueprint: Blueprint, path: Path) -> None:
-    # Parsing gives the settings of later releases their defaults.
-    job, then = blueprint.job, _dumped(parse_job(record.job))
-    differences = list(_differences(then, _dumped(job)))
-    if not differences and recorded_job(record).model.resolved_layers != job.model.resolved_layers:
-        differences.append("the zoo entry has other layers")
-    if not differences and record.data_fingerprint != blueprint.data.fingerprint:
-        differences.append(
-            "the data differs in its images, its labels or its split (data.train, val or test)"
-        )
-    if differences:
-        listed = "; ".join(differences[:10])
-        raise InputError(f"cannot resume {path}: {listed}. Undo that, or start afresh with another --out.")
+def checkpoint_to_resume(folder: RunFolder, blueprint: Blueprint, note: Note) -> Checkpoint | None:
+    """The newest that is whole, with the rest of the folder brought in line with it."""
+    found = folder.latest_checkpoint(note)
+    if found is None:
+        folder.trim_metrics(0)
+        return None
+    checkpoint, path = found
+    require_same_job(checkpoint.record, blueprint.job, folder.path)
+    if checkpoint.record.data_fingerprint != blueprint.data.fingerprint:
+        cause = "the data differs in its images, its labels or its split (data.train, val or test)"
+        raise _refusal(folder.path, [cause])
+    _mend_best(folder, checkpoint, blueprint.job, note)
+    folder.trim_metrics(checkpoint.record.progress.epoch)
+    if path != folder.last:
+        # Else the next save would put a damaged file in the place of this good one.
+        write_file(folder.last, checkpoint.pieces())
+    return checkpoint
+
+
+def require_same_job(record: Record, job: Job, folder: Path) -> None:
+    before = parse_job(record.job)  # which gives the settings of later releases their defaults
+    free = (*MAY_CHANGE, "model.weights") if _moved(before.model.weights, job.model.weights) else MAY_CHANGE
+    if differences := list(_differences(_dumped(before), _dumped(job), free)):
+        raise _refusal(folder, differences)
+    if recorded_job(record).model.resolved_layers != job.model.resolved_layers:
+        raise _refusal(folder, ["the zoo entry has other layers"])
+
+
+def _moved(old: str | Path | None, new: str | Path | None) -> bool:
+    """As the first weights do when a whole project is taken to another machine."""
+    return isinstance(old, Path) and isinstance(new, Path) and old.name == new.name and not old.exists()
+
+
+def _refusal(folder: Path, differences: Sequence[str]) -> InputError:
+    listed = "; ".join(differences[:10])
+    return InputError(f"cannot resume {folder}: {listed}. Undo that, or start afresh with another --out.")
+
+
+def _mend_best(folder: RunFolder, latest: Checkpoint, job: Job, note: Note) -> None:
+    """Now, rather than find out at the run's end that its result is lost."""
+    progress = latest.record.progress
+    if not progress.best_epoch or _whole(folder.best):
+        return
+    lost = f"{folder.best} is {'damaged' if folder.best.exists() else 'missing'}"
+    over = ending(progress, job.train)
+    if over and folder.report.exists() and not folder.best.exists():
+        return  # the user has taken it away
+    for other in filter(None, [latest, _whole(folder.previous)]):
+        if (other.record.progress.epoch, other.record.progress.batch) == (progress.best_epoch, 0):
+            write_file(folder.best, other.pieces())
+            note(f"{lost}; it is restored from another checkpoint of epoch {progress.best_epoch}.")
+            return
+    if over:
+        raise Damaged(f"{lost}. Restore it from a copy, or use {folder.last} in its place.")
+    note(f"{lost}, and epoch {progress.best_epoch}'s weights with it. A later epoch will be the best.")
+    progress.best_epoch, progress.best_score, progress.improved_epoch = 0, None, progress.epoch
+
+
+def _whole(path: Path) -> Checkpoint | None:
+    try:
+        return read_checkpoint(path) if path.exists() else None
+    except Damaged:
+        return None
 
 
 def recorded_choices(record: Record, blueprint: Blueprint) -> Choices:
@@ -83,13 +137,13 @@ def _dumped(job: Job) -> dict[str, Any]:
     return job.model_dump(mode="json", by_alias=True)
 
 
-def _differences(old: Any, new: Any, key: str = "") -> Iterator[str]:
-    if key in MAY_CHANGE or old == new:
+def _differences(old: Any, new: Any, free: Collection[str], key: str = "") -> Iterator[str]:
+    if key in free or old == new:
         return
     if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         old, new = dict(enumerate(old)), dict(enumerate(new))
     if isinstance(old, dict) and isinstance(new, dict) and old.get("type") == new.get("type"):
         for name in old | new:
-            yield from _differences(old.get(name), new.get(name), f"{key}.{name}".lstrip("."))
+            yield from _differences(old.get(name), new.get(name), free, f"{key}.{name}".lstrip("."))
     else:
         yield f"{key} was {json.dumps(old):.80} and is now {json.dumps(new):.80}"

@@ -4,23 +4,30 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from cnnctl.backends.base import Backend
-from cnnctl.data import Samples, SplitRow, download, load_data
+from cnnctl.data import Samples, Signature, SplitRow, download, load_data
+from cnnctl.errors import RunError
 from cnnctl.job import Job, dump_job
 from cnnctl.tasks.scoring import Batch
 from cnnctl.training.algorithms import AlgorithmRecord
 from cnnctl.training.blueprint import Blueprint, backend_for
-from cnnctl.training.checkpoint import Arrays, Checkpoint, Progress, read_checkpoint
+from cnnctl.training.checkpoint import Arrays, Checkpoint, Progress, Record, read_checkpoint
 from cnnctl.training.course import ending, require_validation
 from cnnctl.training.files import write_file, writing
 from cnnctl.training.folder import RunFolder, claim
 from cnnctl.training.loop import Loop
 from cnnctl.training.pretrained import expected_by, match, read_pretrained
-from cnnctl.training.resuming import new_record, recorded_choices, require_same_run, resumption_notes
+from cnnctl.training.resuming import (
+    checkpoint_to_resume,
+    new_record,
+    recorded_choices,
+    require_same_job,
+    resumption_notes,
+)
 from cnnctl.training.tables import csv_bytes
 from cnnctl.training.trainer import Trainer
 from cnnctl.training.tuning import settled
@@ -34,8 +41,8 @@ class Run:
     folder: Path
     ending: str  # why it ended
     best_epoch: int
-    history: list[EpochMetrics]
-    test: dict[str, Any] | None  # the best checkpoint's scores on data.test
+    history: list[EpochMetrics] = field(repr=False)
+    test: dict[str, Any] | None = field(repr=False)  # the best checkpoint's scores on data.test
 
     def __fspath__(self) -> str:
         return str(self.folder)
@@ -45,12 +52,20 @@ Reporter = Callable[[Run, Blueprint, Iterable[Batch]], bytes]  # given the best 
 
 
 def prepare(
-    job: Job, watcher: Watcher, backend: Backend | None = None, rank: int = 0
+    job: Job,
+    watcher: Watcher,
+    backend: Backend | None = None,
+    rank: int = 0,
+    signature: Signature | None = None,
 ) -> tuple[Blueprint, Arrays]:
-    """The blueprint and the weights that the job gives. Every mistake in job or data shows here."""
-    backend, pretrained = backend or backend_for(job), read_pretrained(job, watcher)
+    """The blueprint and the weights that the job gives. Every mistake in job or data shows here.
+
+    A `signature` from a run that has begun holds all that its first weights implied, so they are not read.
+    """
+    backend = backend or backend_for(job)
+    pretrained = None if signature else read_pretrained(job, watcher)
     download(job.data, watcher.downloaded)
-    data = load_data(job.data, expected_by(pretrained), watcher.decoded, job.targets)
+    data = load_data(job.data, signature or expected_by(pretrained), watcher.decoded, job.targets)
     for note in data.notes:
         watcher.note(note)
     if remark := job.schedule.remark(job.train.epochs):
@@ -73,10 +88,16 @@ def run_job(
     backend: Backend | None = None,
     trainer_for: Callable[[Blueprint], Trainer] = Trainer,
 ) -> Run:
-    blueprint, weights = prepare(job, watcher, backend)
-    blueprint.require_room()
+    """The folder is made only once the job is known to be sound."""
+    earlier = _earlier_record(RunFolder(out), job, resume) if out else None
+    signature = earlier.signature if earlier and job.model.weights else None
+    blueprint, weights = prepare(job, watcher, backend, signature=signature)
+    if not earlier:
+        blueprint.require_room()
     with claim(out, job.name, resume) as folder:
-        checkpoint = _checkpoint_to_resume(folder, blueprint, watcher)
+        checkpoint = checkpoint_to_resume(folder, blueprint, watcher.note)
+        if earlier and not checkpoint:
+            raise RunError(f"the checkpoints in {out} vanished while the data was read. Start again.")
         progress = checkpoint.record.progress if checkpoint else Progress()
         if not ending(progress, job.train):
             recorded = recorded_choices(checkpoint.record, blueprint) if checkpoint else {}
@@ -87,28 +108,44 @@ def run_job(
             del checkpoint, weights  # the device has them now
             progress = Loop(trainer, new_record(blueprint, progress), folder, watcher).run()
             del trainer  # or its pool would still be held while the best checkpoint is read
-        if blueprint.data.test and not folder.test.exists():
-            _score_test(trainer_for(blueprint), folder)
-        test = json.loads(folder.test.read_bytes()) if blueprint.data.test else None
-        run = Run(folder.path, str(ending(progress, job.train)), progress.best_epoch, folder.history(), test)
-        if not folder.report.exists():
-            outputs = _best_outputs(trainer_for(blueprint), folder, blueprint.data.val)
-            write_file(folder.report, reporter(run, blueprint, outputs))
-        return run
+        return _concluded(folder, blueprint, progress, reporter, trainer_for)
 
 
-def _checkpoint_to_resume(folder: RunFolder, blueprint: Blueprint, watcher: Watcher) -> Checkpoint | None:
-    found = folder.latest_checkpoint(watcher.note)
+def _earlier_record(folder: RunFolder, job: Job, resume: bool) -> Record | None:
+    """A first look, without the lock, so that a refusal does not wait until the data has been read."""
+    folder.require_free(resume)
+    found = folder.latest_checkpoint(note=lambda _: None)
     if found is None:
-        folder.trim_metrics(0)
         return None
-    checkpoint, path = found
-    require_same_run(checkpoint.record, blueprint, folder.path)
-    folder.trim_metrics(checkpoint.record.progress.epoch)
-    if path != folder.last:
-        # Else the next save would put a damaged file in the place of this good one.
-        write_file(folder.last, checkpoint.encode())
-    return checkpoint
+    require_same_job(found[0].record, job, folder.path)
+    return found[0].record
+
+
+def _concluded(
+    folder: RunFolder,
+    blueprint: Blueprint,
+    progress: Progress,
+    reporter: Reporter,
+    trainer_for: Callable[[Blueprint], Trainer],
+) -> Run:
+    """Writes the test scores and the report, where they are missing."""
+    data = blueprint.data
+
+    def best_outputs(samples: Samples | None) -> Iterator[Batch]:
+        if samples:
+            trainer = trainer_for(blueprint)
+            trainer.start(read_checkpoint(folder.best).weights.tensors)
+            yield from trainer.predictor.outputs(samples)
+
+    if data.test and not folder.test.exists():
+        scores = blueprint.job.scorer(data.signature.outputs).score(best_outputs(data.test), len(data.test))
+        write_file(folder.test, (json.dumps(scores.to_json(), indent=2) + "\n").encode())
+    test = json.loads(folder.test.read_bytes()) if data.test else None
+    why = str(ending(progress, blueprint.job.train))
+    run = Run(folder.path, why, progress.best_epoch, folder.history(), test)
+    if not folder.report.exists():
+        write_file(folder.report, reporter(run, blueprint, best_outputs(data.val)))
+    return run
 
 
 def _set_up(folder: RunFolder, blueprint: Blueprint) -> None:
@@ -131,16 +168,3 @@ def _trainer(trainer: Trainer, checkpoint: Checkpoint | None, weights: Arrays, w
     progress = checkpoint.record.progress
     trainer.restore(checkpoint.tensors, progress.step, progress.loss_sum)
     return trainer
-
-
-def _best_outputs(trainer: Trainer, folder: RunFolder, samples: Samples | None) -> Iterator[Batch]:
-    if samples:
-        trainer.start(read_checkpoint(folder.best).weights.tensors)
-        yield from trainer.predictor.outputs(samples)
-
-
-def _score_test(trainer: Trainer, folder: RunFolder) -> None:
-    data = trainer.blueprint.data
-    scorer = trainer.blueprint.job.scorer(data.signature.outputs)
-    scores = scorer.score(_best_outputs(trainer, folder, data.test), len(data.test or ()))
-    write_file(folder.test, (json.dumps(scores.to_json(), indent=2) + "\n").encode())

@@ -51,6 +51,11 @@ class Saver:
             self._unsaved.last, self._unsaved.best = last, best or self._unsaved.best
             self._unsaved.lines += lines
 
+    def wait(self) -> None:
+        """Until all is on the disk."""
+        while self._writes:
+            self._writes.popleft().result()
+
     def raise_failure(self) -> None:
         while self._writes and self._writes[0].done():
             self._writes.popleft().result()

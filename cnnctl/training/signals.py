@@ -8,15 +8,20 @@ import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-STOP_SIGNALS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGUSR1")]
+# Windows has no SIGUSR1, and its SIGBREAK is the only signal that one program can send to another.
+STOP_SIGNALS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGBREAK")]
 
 
 class Interrupted(BaseException):
     """A signal stopped the work. If that was training, `folder` holds a checkpoint to resume from."""
 
     def __init__(self, cause: signal.Signals, folder: Path | None = None) -> None:
-        super().__init__(f"stopped by {cause.name}")
+        super().__init__(cause, folder)
         self.cause, self.folder = cause, folder
+
+    def __str__(self) -> str:
+        remedy = f". To continue, train with out={str(self.folder)!r}, resume=True" if self.folder else ""
+        return f"stopped by {self.cause.name}{remedy}"
 
 
 @contextlib.contextmanager

@@ -4,28 +4,26 @@ from __future__ import annotations
 
 import csv
 import io
+import itertools
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from cnnctl.training.files import writing
+from cnnctl.training.files import write_output
 
 FORMULA = re.compile(r"(?![+-]\d+\Z) *[=+\-@\t\r\n]")  # a signed whole number is harmless
 
 
 def csv_bytes(header: Sequence[str], rows: Iterable[Sequence[object]]) -> bytes:
     text = io.StringIO()
-    csv.writer(text).writerows([_as_text(cell) for cell in row] for row in (header, *rows))
+    csv.writer(text).writerows(map(_defused, itertools.chain([header], rows)))
     return text.getvalue().encode(errors="surrogateescape")
 
 
-def _as_text(cell: object) -> object:
-    """A leading apostrophe keeps a spreadsheet from running the cell as a formula."""
-    return f"'{cell}" if isinstance(cell, str) and FORMULA.match(cell) else cell
+def _defused(row: Sequence[object]) -> list[object]:
+    """A leading apostrophe keeps a spreadsheet from running a cell as a formula."""
+    return [f"'{cell}" if isinstance(cell, str) and FORMULA.match(cell) else cell for cell in row]
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """In place rather than by renaming, as the path may be a pipe."""
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(csv_bytes(header, rows))
+    write_output(path, csv_bytes(header, rows))

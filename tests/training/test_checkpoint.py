@@ -32,7 +32,7 @@ def test_format_1_still_resumes(tmp_path):
 
 def test_a_checkpoint_survives_being_written_again(tmp_path):
     first = read_checkpoint(CHECKPOINT)
-    (tmp_path / "copy").write_bytes(first.encode())
+    (tmp_path / "copy").write_bytes(b"".join(first.pieces()))
     second = read_checkpoint(tmp_path / "copy")
     assert second.record == first.record
     np.testing.assert_equal(second.tensors, first.tensors)
@@ -54,7 +54,7 @@ def test_a_later_format_asks_for_an_upgrade(tmp_path, monkeypatch):
     checkpoint = read_checkpoint(CHECKPOINT)
     with monkeypatch.context() as patch:
         patch.setattr("cnnctl.training.checkpoint.FORMAT", 2)
-        (tmp_path / "later").write_bytes(Checkpoint(checkpoint.record, checkpoint.tensors).encode())
+        (tmp_path / "later").write_bytes(b"".join(Checkpoint(checkpoint.record, checkpoint.tensors).pieces()))
     with pytest.raises(InputError, match=r"format 2, .* Upgrade"):
         read_checkpoint(tmp_path / "later")
 

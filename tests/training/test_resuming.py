@@ -7,7 +7,7 @@ import pytest
 import cnnctl
 from cnnctl import InputError, Interrupted
 from cnnctl.training.checkpoint import read_checkpoint
-from tests.runs import STEPS, Notes, Stopper, files, outcome, write_data, write_job
+from tests.runs import CLASSES, STEPS, Notes, Stopper, files, outcome, write_data, write_job
 
 STEP_BY_STEP = "train.checkpoint_every=1e-9"
 
@@ -126,3 +126,56 @@ def test_another_device_with_cold_caches_continues_and_says_so(job, unbroken, mo
     run, notes = resumed(job, "device=reference")
     assert "bits may differ" in notes
     assert run.history[-1] == pytest.approx(run.history[-1] | unbroken[0][-1], rel=1e-3)
+
+
+def test_resuming_needs_the_first_weights_no_more(job):
+    cnnctl.load(cnnctl.train(job, ["seed=1"], out="first")).export("old/start.safetensors")
+    start = "model.weights=old/start.safetensors"
+    unbroken = outcome(cnnctl.train(job, [start]).folder)
+    stopped(job, 2, start)
+    with pytest.raises(InputError, match=r"model\.weights was"):
+        resumed(job, "model.weights=new/start.safetensors")
+    shutil.rmtree("old")
+    stopped(job, 4, start)
+    assert outcome(resumed(job, "model.weights=new/start.safetensors")[0].folder) == unbroken
+
+
+def test_a_damaged_best_is_restored_from_its_twin(job):
+    run, _ = resumed(job, "data.val=none")
+    before = outcome(run.folder)
+    flip_a_bit(run.folder / "best.safetensors")
+    assert "best.safetensors is damaged; it is restored" in resumed(job, "data.val=none")[1]
+    assert outcome(run.folder) == before
+
+
+def test_a_lost_best_is_named_before_training_goes_on(job):
+    mislabelled = write_data(job.parent / "wrong.npz", seed=2, classes=CLASSES[::-1])
+    settings = [f"data.val={mislabelled}", "train.monitor=loss", STEP_BY_STEP]
+    run, _ = resumed(job, *settings)
+    assert run.best_epoch == 1
+    flip_a_bit(run.folder / "best.safetensors")
+    with pytest.raises(InputError, match=r"best\.safetensors is damaged\. Restore it"):
+        resumed(job, *settings)
+    run, notes = resumed(job, *settings, "train.epochs=4")
+    assert "epoch 1's weights with it" in notes
+    assert run.best_epoch == read_checkpoint(run.folder / "best.safetensors").record.progress.epoch == 4
+
+
+def test_a_finished_run_needs_no_writable_folder(job, monkeypatch):
+    run, _ = resumed(job)
+    (run.folder / ".lock").unlink(missing_ok=True)
+    (run.folder / ".lock").mkdir()  # which not even root can open
+    monkeypatch.setattr(os, "access", lambda path, mode: mode != os.W_OK)
+    assert resumed(job)[0] == run
+
+
+def test_a_signal_in_the_last_epochs_end_is_not_lost(job, unbroken):
+    class Late(Notes):
+        def epoch_ended(self, metrics, best):
+            if metrics["epoch"] == 3:
+                signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(Interrupted, match="out='run', resume=True"):
+        cnnctl.train(job, out="run", watcher=Late())
+    run, _ = resumed(job)
+    assert outcome(run.folder) == unbroken and (run.folder / "report.html").exists()

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cnnctl.compiler.choices import Choices
+from cnnctl.data import Signature
 from cnnctl.errors import InputError
 from cnnctl.graph.tensor import Tensor
 from cnnctl.installation import VERSION
@@ -67,11 +68,12 @@ class Worker:
         root = self._tensors[place.name]
         return root if place.shape == root.shape else root.view(place.shape, place.offset)
 
-    def join(self, job: Job, choices: Choices) -> dict[str, Any] | str:
+    def join(self, job: Job, choices: Choices, signature: Signature) -> dict[str, Any] | str:
         """Reads the data. Returns all that workers must have in common, or else what is wrong."""
         job, crew = self._job or job, self._crew
+        known = signature if job.model.weights else None  # so only the leader needs those weights
         try:
-            own = self.blueprint or prepare(job, Watcher(), crew.seat.backend(job), crew.rank)[0]
+            own = self.blueprint or prepare(job, Watcher(), crew.seat.backend(job), crew.rank, known)[0]
             self.blueprint = blueprint = own.using(choices)
             blueprint.require_room()
         except InputError as error:

@@ -1,0 +1,43 @@
+"""The forms in which Python programs may give a job and its overrides."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from cnnctl.errors import InputError
+from cnnctl.job import Job, load_job, parse_job
+
+PathLike = str | os.PathLike[str]
+JobLike = PathLike | Mapping[str, Any] | Job
+Overrides = str | Sequence[str] | Mapping[str, Any]  # as on the command line, or values by dotted key
+
+
+def as_job(job: JobLike, overrides: Overrides) -> Job:
+    settings = as_settings(overrides)
+    if isinstance(job, Job):
+        return parse_job(job.model_dump(mode="json", by_alias=True), settings) if settings else job
+    if isinstance(job, Mapping):
+        return parse_job(_plain(job), settings)
+    if not isinstance(job, str | os.PathLike):
+        raise InputError(f"a job is a file's path or a dict, not {type(job).__name__}.")
+    return load_job(os.fspath(job), settings)
+
+
+def as_settings(overrides: Overrides) -> list[str]:
+    """Each as key=value."""
+    if isinstance(overrides, Mapping):
+        values = _plain(overrides).items()
+        return [f"{key}={json.dumps(value, default=str, ensure_ascii=False)}" for key, value in values]
+    return [overrides] if isinstance(overrides, str) else list(overrides)
+
+
+def _plain(value: Any) -> Any:
+    """Sweeps often take their numbers from NumPy."""
+    if isinstance(value, Mapping):
+        return {key: _plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    return value.tolist() if hasattr(value, "tolist") else value
