@@ -19,7 +19,7 @@ from cnnctl.graph.dtypes import DType, is_float
 from cnnctl.graph.expr import Expr, Value, as_index, const, where
 from cnnctl.graph.maths import clamp, maximum
 from cnnctl.graph.tensor import Tensor
-from cnnctl.tasks.mask_values import IGNORED
+from cnnctl.tasks.masks import IGNORED
 
 T = TypeVar("T")
 U = TypeVar("U")

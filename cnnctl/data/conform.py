@@ -19,7 +19,7 @@ from cnnctl.data.sources.base import Images
 from cnnctl.data.spec import DataSpec
 from cnnctl.errors import InputError
 from cnnctl.tasks import Task
-from cnnctl.tasks.annotations import Masks
+from cnnctl.tasks.masks import ClassMasks
 
 LARGEST_OWN_SIZE = 512 * 512  # pixels; larger photos need a data.size, or their cache would be vast
 
@@ -110,7 +110,7 @@ def training_policies(spec: DataSpec, expected: Expected, source: Source) -> dic
 
 
 def fixed_policies(rules: Mapping[str, Decoding]) -> dict[str, Policy]:
-    """Without what is no matter of decoding, which would make for another entry in the cache."""
+    """Without what is no matter of decoding, so that they equal the decodings in the cache."""
     return {
         name: Fixed(Decoding(**rule.model_dump(include={*Decoding.model_fields})))
         for name, rule in rules.items()
@@ -130,14 +130,15 @@ def conform(
     """Mistakes in the targets show first, as images take longer to read."""
     targets = {name: tasks[name].stored(each) for name, each in source.annotations.items()}
     main = min(source.inputs, key=lambda name: _are_rows(source.inputs[name]))
-    sizes = own_sizes(source.inputs[main]) if any(task.per_pixel for task in tasks.values()) else None
+    per_pixel = any(task.per_pixel for task in tasks.values())
+    sizes = _sizes(source.inputs[main], _origin(source, main)) if per_pixel else None
     inputs = {
         name: _conformed(images, _origin(source, name), policies[name], sizes, progress)
         for name, images in source.inputs.items()
     }
     stored_as = inputs[main].decoding.model_copy(update={"size": inputs[main].x.shape[1:3]})
     ys = {
-        name: stacked(y, np.asarray(sizes), stored_as, source.origin) if isinstance(y, Masks) else y
+        name: stacked(y, np.asarray(sizes), stored_as) if isinstance(y, ClassMasks) else y
         for name, y in targets.items()
     }
     failures = [pair for each in inputs.values() for pair in each.failures.items()]
@@ -158,6 +159,12 @@ def conform(
 
 def _are_rows(images: Images) -> bool:
     return not isinstance(images, list) and images.shape[1:3] == (1, 1)
+
+
+def _sizes(images: Images, origin: str) -> Indices:
+    from cnnctl.data.store import stored_sizes  # which imports Pillow
+
+    return stored_sizes(images, origin) if isinstance(images, list) else own_sizes(images)
 
 
 def _origin(source: Source, name: str) -> str:

@@ -15,7 +15,7 @@ from cnnctl.data.arrays import native_of
 from cnnctl.data.limits import MAX_PAGES, MAX_PIXELS
 from cnnctl.data.preprocessing import LUMA, WHITE, Decoding, Native, Resize
 from cnnctl.data.samples import Array
-from cnnctl.tasks.annotations import Mask
+from cnnctl.tasks.masks import Mask
 
 Item: TypeAlias = "str | Image.Image | Array"  # an array is (H,W,C), as `as_images` gives its rows
 
@@ -80,15 +80,15 @@ def read_mask(path: str) -> Mask:
         image, lossy = _upright(opened), opened.format in ("JPEG", "MPO")
         if image.mode == "P":
             palette = np.resize(np.array(image.getpalette("RGB"), np.uint8), (256, 3))
-            return Mask(path, np.asarray(image), palette)
+            return Mask(np.asarray(image), palette)
         if image.mode[0] not in "IF":
             if image.has_transparency_data:  # nothing was drawn there
                 image = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA"))
-            return Mask(path, np.asarray(image.convert("L" if image.mode in "1L" else "RGB")), None, lossy)
+            return Mask(np.asarray(image.convert("L" if image.mode in ("1", "L") else "RGB")), lossy=lossy)
         pixels = np.asarray(image)
         if not (np.rint(pixels) == pixels).all():
             raise Unreadable("holds fractions, which are no classes")
-        return Mask(path, pixels.astype(np.int32))
+        return Mask(pixels.astype(np.int32))
 
 
 def resized_mask(classes: Array, decoding: Decoding, padding: int) -> Array:

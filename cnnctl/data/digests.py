@@ -15,11 +15,9 @@ BLOCK = 2**24  # bytes of targets that are copied at a time
 
 def row_digests(x: Array) -> Array:
     """64 bits for each row: enough to tell a billion images apart."""
-    digests = bytearray()
-    content, length = x.data.cast("B"), x[0].nbytes
-    for start in range(0, len(content), length):
-        digests += hashlib.sha256(content[start : start + length]).digest()[:8]
-    return np.frombuffer(digests, "<u8")
+    content, length, sha256 = x.data.cast("B"), x[0].nbytes, hashlib.sha256
+    each = (sha256(content[start : start + length]).digest() for start in range(0, len(content), length))
+    return np.fromiter(each, "S8", len(x)).view("<u8")
 
 
 def fingerprint(splits: Mapping[str, Samples], tasks: Mapping[str, Task]) -> str:
@@ -30,5 +28,5 @@ def fingerprint(splits: Mapping[str, Samples], tasks: Mapping[str, Task]) -> str
         digest.update(f"{name} {len(samples)} {shapes}".encode() + samples.digests[samples.rows].tobytes())
         for y in samples.targets.values():
             for rows in np.array_split(samples.rows, y.nbytes // BLOCK + 1):
-                digest.update(y[rows].astype(y.dtype.newbyteorder("<")).tobytes())
+                digest.update(np.ascontiguousarray(y[rows], y.dtype.newbyteorder("<")).data)
     return digest.hexdigest()

@@ -22,7 +22,7 @@ from cnnctl.errors import InputError
 from cnnctl.layers import INPUT, OUTPUT
 from cnnctl.spec import unknown
 from cnnctl.tasks import Task
-from cnnctl.tasks.annotations import Masks
+from cnnctl.tasks.masks import ClassMasks
 
 SURVEYED = 32  # files that a survey opens
 
@@ -84,8 +84,9 @@ def _identical(data: Data) -> list[list[Copy]]:
     )
     sets = defaultdict(list)
     for split, samples in data.splits.items():
-        for row in samples.rows[np.isin(samples.digests[samples.rows], digests[counts > 1])].tolist():
-            sets[samples.digests[row]].append(Copy(split, samples.name(row), data.label(samples, row)))
+        rows = samples.rows[np.isin(samples.digests[samples.rows], digests[counts > 1])]
+        for row, label in zip(rows.tolist(), data.labels(samples, rows)):
+            sets[samples.digests[row]].append(Copy(split, samples.name(row), label))
     return list(sets.values())
 
 
@@ -114,7 +115,7 @@ def survey(
     height, width = map(statistics.median_low, zip(*(native.size or (0, 0) for native in natives)))
     fitted = Task.parse(task or annotation.likely_task()).fitted(annotation)
     y = fitted.stored(annotation)
-    counts = None if isinstance(y, Masks) else fitted.counts(y, np.arange(len(y), dtype=np.int32))
+    counts = None if isinstance(y, ClassMasks) else fitted.counts(y, np.arange(len(y), dtype=np.int32))
     titles = source.features.get(INPUT, ())
     kept = tuple(
         title for at, title in enumerate(titles) if not is_an_id(title, np.asarray(images)[:, 0, 0, at])

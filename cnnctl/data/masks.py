@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from cnnctl.data.limits import require_memory
 from cnnctl.data.preprocessing import Decoding
 from cnnctl.data.samples import Array, Indices
-from cnnctl.errors import InputError
 from cnnctl.layers.base import dimensions
-from cnnctl.tasks.annotations import Mask, Masks
-from cnnctl.tasks.mask_values import IGNORED
+from cnnctl.tasks.masks import IGNORED, BadMask, ClassMasks, Mask, Reading
 
 if TYPE_CHECKING:
     from cnnctl.data.decoder import Item
@@ -39,24 +37,22 @@ def canvas(sizes: Indices, patch: Size) -> Size:
     return height, width
 
 
-def stacked(masks: Masks, sizes: Indices, decoding: Decoding, origin: str) -> Array:
+def stacked(targets: ClassMasks, sizes: Indices, decoding: Decoding) -> Array:
     """Brought to size as their images are, but by the nearest pixel. Padding is ignored."""
     from cnnctl.data.decoder import resized_mask
 
-    require_memory(masks.count * decoding.size[0] * decoding.size[1], origin)
-    y = np.full((masks.count, *decoding.size), IGNORED, np.uint8)
+    def stored(row: int, mask: Mask) -> Array:
+        if not sizes[row].any():  # its image is unreadable
+            return np.array(IGNORED)
+        if (own := mask.pixels.shape[:2]) != tuple(sizes[row]):
+            cause = f"{dimensions(own)}, and its image {dimensions(sizes[row])}"
+            raise BadMask(cause, "Save each at its image's height and width, upright.")
+        return resized_mask(targets.classes(mask), decoding, IGNORED)
 
-    def store(row: int, mask: Mask) -> str | None:
-        if mask.pixels.shape == tuple(sizes[row]):
-            y[row] = resized_mask(mask.pixels, decoding, IGNORED)
-        elif sizes[row].any():
-            return f"  {mask.name}: {dimensions(mask.pixels.shape)}, and its image {dimensions(sizes[row])}"
-        return None
-
-    if wrong := [*filter(None, masks.each(store))]:
-        heading = f"{len(wrong):,} mask(s) differ from their images in height and width:"
-        raise InputError("\n".join([heading, *wrong[:50], "Save each at its image's size, upright."]))
-    return y
+    identity = (
+        f"{targets.identity} {decoding.size} {decoding.resize} {hashlib.sha256(sizes.tobytes()).hexdigest()}"
+    )
+    return targets.masks.table(Reading(identity, decoding.size, "uint8", stored))
 
 
 class Tile(NamedTuple):

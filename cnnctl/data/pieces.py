@@ -12,7 +12,7 @@ from cnnctl.data.assembly import Fields
 from cnnctl.data.masks import Tile, tiles
 from cnnctl.data.preprocessing import Decoding
 from cnnctl.data.samples import Array, Samples
-from cnnctl.tasks.mask_values import IGNORED
+from cnnctl.tasks.masks import IGNORED
 
 
 def count_pieces(samples: Samples, rule: Decoding) -> int:

@@ -70,7 +70,7 @@ class Decoding(BaseModel):
 
 
 class Policy(Protocol):
-    """How to store images that are like this. Its repr must identify it."""
+    """How to store images that are like this."""
 
     @property
     def pages(self) -> bool: ...

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -87,16 +87,20 @@ class Data:
         named = {"train": self.train, "val": self.val, "test": self.test}
         return {name: samples for name, samples in named.items() if samples is not None}
 
-    def label(self, samples: Samples, row: int) -> str:
-        """A sample's targets, for people."""
-        labels = [task.label(samples.targets[name][row]) for name, task in self.signature.outputs.items()]
-        return " | ".join(filter(None, labels))
+    def labels(self, samples: Samples, rows: Indices) -> list[str]:
+        """Those rows' targets, for people."""
+        outputs = self.signature.outputs.items()
+        each = [task.labels(samples.targets[name][rows]) for name, task in outputs if not task.per_pixel]
+        if len(each) > 1:
+            return [" | ".join(filter(None, labels)) for labels in zip(*each)]
+        return each[0] if each else [""] * len(rows)
 
     @property
-    def split(self) -> list[SplitRow] | None:
+    def split(self) -> Iterator[SplitRow] | None:
         """The side that each sample fell on, if validation is a fraction of the training data."""
-        train = self.train
-        if self.val is None or self.val.inputs is not train.inputs:
+        train, val = self.train, self.val
+        if val is None or val.inputs is not train.inputs:
             return None
-        sides = dict.fromkeys(train.rows.tolist(), "train") | dict.fromkeys(self.val.rows.tolist(), "val")
-        return [SplitRow(train.name(row), self.label(train, row), sides[row]) for row in sorted(sides)]
+        rows = np.sort(np.concatenate([train.rows, val.rows]))
+        sides = ("val" if held else "train" for held in np.isin(rows, val.rows).tolist())
+        return map(SplitRow, map(train.name, rows.tolist()), self.labels(train, rows), sides)

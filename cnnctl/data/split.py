@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -41,19 +40,27 @@ def _matched(pattern: re.Pattern[str], path: str) -> str:
 
 def linked(*keys: Array) -> Array:
     """One number for all samples that are connected by having any key in common."""
-    parent = list(range(len(keys[0])))
+    parents: dict[int, int] = {}  # of the samples that are linked to others
 
     def root(sample: int) -> int:
-        while parent[sample] != sample:
-            parent[sample] = parent[parent[sample]]
-            sample = parent[sample]
+        while (parent := parents.get(sample, sample)) != sample:
+            parents[sample] = parents.get(parent, parent)
+            sample = parents[sample]
         return sample
 
-    for key in keys:
+    units = np.arange(len(keys[0]))
+    for key in filter(_repeats, keys):
         _, first, place = np.unique(key, return_index=True, return_inverse=True)
-        for sample in np.flatnonzero(first[place] != np.arange(len(key))).tolist():
-            parent[root(sample)] = root(int(first[place[sample]]))
-    return np.fromiter(map(root, range(len(parent))), np.int64, len(parent))
+        later = np.flatnonzero(first[place] != units)
+        for sample, earlier in zip(later.tolist(), first[place[later]].tolist()):
+            parents[root(sample)] = root(earlier)
+    units[[*parents]] = [*map(root, parents)]
+    return units
+
+
+def _repeats(key: Array) -> bool:
+    ordered = np.sort(key)
+    return bool((ordered[1:] == ordered[:-1]).any())
 
 
 def held_out(y: Indices, units: Array, fraction: float, seed: int) -> Array:
@@ -62,54 +69,64 @@ def held_out(y: Indices, units: Array, fraction: float, seed: int) -> Array:
     Every class keeps a sample to train on and, if it can spare one, gets one to validate.
     """
     draw = _Draw(y, fraction)
-    for members in _shuffled(units, seed):
-        if draw.comes_nearer(members):
-            draw.take(members)
-        if not draw.short:
-            return draw.chosen
-    for members in sorted(_shuffled(units, seed), key=len):
-        if draw.adds_a_class(members):
-            draw.take(members)
-    return draw.chosen
+    for members in (candidates := _candidates(y, units, draw.quotas, seed)):
+        if draw.comes_nearer(counts := draw.counts(members)):
+            draw.take(members, counts)
+    for members in sorted(candidates, key=len) if 0 in draw.taken else ():
+        if draw.adds_a_class(counts := draw.counts(members)):
+            draw.take(members, counts)
+    return np.bincount(np.array(draw.chosen, int), minlength=len(y)) > 0
 
 
 class _Draw:
     """The validation samples so far, against each class's quota."""
 
     def __init__(self, y: Indices, fraction: float) -> None:
-        self.y, self.chosen = y, np.zeros(len(y), bool)
-        self.sizes: list[int] = np.bincount(y).tolist()
-        self.quotas = [max(1, min(round(size * fraction), size - 1)) for size in self.sizes]
-        self.taken = [0] * len(self.sizes)
-        self.short = {label for label, size in enumerate(self.sizes) if size > 1}
+        self.chosen: list[int] = []
+        self._y: list[int] = y.tolist()
+        self._sizes: list[int] = np.bincount(y).tolist()
+        self.quotas = [max(1, min(round(size * fraction), size - 1)) for size in self._sizes]
+        self.taken = [0] * len(self._sizes)
 
-    def comes_nearer(self, members: Array) -> bool:
-        def error(label: int, extra: int) -> float:
-            return abs((self.taken[label] + extra) / self.quotas[label] - 1)
+    def counts(self, members: list[int]) -> dict[int, int]:
+        """By class."""
+        counts: dict[int, int] = {}
+        for member in members:
+            counts[self._y[member]] = counts.get(self._y[member], 0) + 1
+        return counts
 
-        return sum(error(label, count) - error(label, 0) for label, count in self._counts(members)) < 0
+    def comes_nearer(self, counts: dict[int, int]) -> bool:
+        change = 0.0
+        for label, count in counts.items():
+            taken, quota = self.taken[label], self.quotas[label]
+            change += abs((taken + count) / quota - 1) - abs(taken / quota - 1)
+        return change < 0
 
-    def adds_a_class(self, members: Array) -> bool:
-        return any(self.taken[label] == 0 for label, _ in self._counts(members))
+    def adds_a_class(self, counts: dict[int, int]) -> bool:
+        return any(self.taken[label] == 0 for label in counts)
 
-    def take(self, members: Array) -> None:
-        counts = self._counts(members)
-        if all(self.taken[label] + count < self.sizes[label] for label, count in counts):
-            self.chosen[members] = True
-            for label, count in counts:
+    def take(self, members: list[int], counts: dict[int, int]) -> None:
+        if all(self.taken[label] + count < self._sizes[label] for label, count in counts.items()):
+            self.chosen += members
+            for label, count in counts.items():
                 self.taken[label] += count
-                if self.taken[label] >= self.quotas[label]:
-                    self.short.discard(label)
-
-    def _counts(self, members: Array) -> list[tuple[int, int]]:
-        return list(Counter(self.y[members].tolist()).items())
 
 
-def _shuffled(units: Array, seed: int) -> Iterator[Array]:
-    """The samples of each unit. RandomState, unlike Generator, promises its numbers for all releases."""
+def _candidates(y: Indices, units: Array, quotas: list[int], seed: int) -> list[list[int]]:
+    """The samples of each unit, shuffled. Of lone samples, no more than a class's quota could be chosen."""
     order = np.argsort(units, kind="stable")
-    edges = np.append(np.unique(units[order], return_index=True)[1], len(order))
-    return (
-        order[edges[unit] : edges[unit + 1]]
-        for unit in np.random.RandomState(seed).permutation(len(edges) - 1)
-    )
+    edges = np.append(np.flatnonzero(np.diff(units[order], prepend=-1)), len(order))
+    # RandomState, unlike Generator, promises its numbers for all releases.
+    shuffled = np.random.RandomState(seed).permutation(len(edges) - 1)
+    starts, ends = edges[shuffled], edges[shuffled + 1]
+    kept = ends - starts > 1
+    labels = y[order[starts[~kept]]]
+    kept[~kept] = _earlier_alike(labels) < np.array(quotas)[labels]
+    return [order[start:end].tolist() for start, end in zip(starts[kept].tolist(), ends[kept].tolist())]
+
+
+def _earlier_alike(labels: Array) -> Array:
+    """For each, how many of its class come before it."""
+    order, counts, found = np.argsort(labels, kind="stable"), np.bincount(labels), np.empty(len(labels), int)
+    found[order] = np.arange(len(labels)) - (counts.cumsum() - counts).repeat(counts)
+    return found

@@ -1,33 +1,22 @@
-"""Decoded images in the user's cache: built once, checked at every use, and memory-mapped."""
+"""A source's images, decoded once and kept on its shelf."""
 
 from __future__ import annotations
 
 import functools
-import hashlib
-import os
-import shutil
-import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
-from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from contextlib import closing
+from typing import NamedTuple
 
-import filelock
 import numpy as np
-import PIL
 from pydantic import BaseModel
 
-from cnnctl.cache import cache_folder, publish
-from cnnctl.data.decoder import Unreadable, read_picture
-from cnnctl.data.digests import row_digests
+from cnnctl.data.decoder import Unreadable, read_picture, upright_size
 from cnnctl.data.preprocessing import Decoding, Native, Policy
-from cnnctl.data.samples import Array, Progress
+from cnnctl.data.samples import Array, Indices, Progress
+from cnnctl.data.shelf import Entry, Shelf, shelf_of
 from cnnctl.data.sources.base import Images
 from cnnctl.data.workers import decode_all
-from cnnctl.errors import InputError, RunError
-
-VERSION = 1  # of the decoder's results
-UNUSED_DAYS = 30  # after which an entry is deleted
+from cnnctl.errors import InputError
 
 
 class Stored(NamedTuple):
@@ -37,113 +26,56 @@ class Stored(NamedTuple):
     failures: dict[int, str]  # causes, by row
 
 
-class Manifest(BaseModel):
-    stamp: str  # of the sources
+class Label(BaseModel):
+    native: Native  # of all the images together
     decoding: Decoding
     failures: dict[int, str]
-    checksum: str = ""
 
-    def checksum_for(self, digests: Array) -> str:
-        """Changes with the stored pixels, and with the manifest itself."""
-        own = self.model_dump_json(exclude={"checksum"}).encode()
-        return hashlib.sha256(own + digests.tobytes()).hexdigest()
+    def suits(self, policy: Policy) -> bool:
+        return self.decoding.pages == policy.pages and self.decoding == policy(self.native)
 
 
 def store(images: Images, origin: str, policy: Policy, progress: Progress | None) -> Stored:
-    """A source has one entry for each policy, replaced when its images change."""
-    name = hashlib.sha256(repr((VERSION, PIL.__version__, origin, policy)).encode()).hexdigest()[:32]
-    try:
-        entry, stamp = cache_folder("images") / name, _stamp(images)
-        with filelock.FileLock(entry.with_suffix(".lock")):
-            if stored := _opened(entry, stamp, len(images)):
-                return stored
-            _delete_unused(entry.parent)
-            stored = _built(entry, images, policy, _first_native(images, policy.pages, origin), progress)
-            _record(entry, stamp, stored)
-            return stored
-    except OSError as error:
-        raise RunError(
-            f"cannot keep the decoded images of {origin}: {error}. "
-            "Free some space, choose a smaller data.size, or set CNNCTL_CACHE to another folder."
-        ) from None
+    """Policies that come to the same decoding, such as training's and evaluation's, share an entry."""
+    with shelf_of(origin, images) as shelf:
+        entry = shelf.find(lambda label: Label.model_validate_json(label).suits(policy))
+        entry = entry or _built(shelf, images, policy, _first_native(images, policy.pages, origin), progress)
+    label = Label.model_validate_json(entry.label)
+    return Stored(entry.array, entry.digests, label.decoding, label.failures)
 
 
-def _stamp(images: Images) -> str:
-    if not isinstance(images, list):
-        return hashlib.sha256(
-            repr((images.shape, images.dtype)).encode() + row_digests(images).tobytes()
-        ).hexdigest()
-    stamp = hashlib.sha256()
-    for path in images:
-        stamp.update(os.fsencode(path))
-        with suppress(OSError):  # the decoder will say what is wrong with it
-            status = os.stat(path)  # noqa: PTH116 - Path is slow
-            # Tools that copy or edit files can set the time of modification back, but not that of change.
-            stamp.update(b" %d %d %d\0" % (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-    return stamp.hexdigest()
+def stored_sizes(paths: list[str], origin: str) -> Indices:
+    """(N, 2) upright heights and widths, or zeros for a file that cannot be read."""
+
+    def read() -> Iterator[Array]:
+        yield np.array([*map(upright_size, paths)], np.int32)
+
+    with shelf_of(f"{origin} (sizes)", paths) as shelf:
+        return np.array(shelf.array("sizes", (len(paths), 2), "int32", read()))
 
 
-def _opened(entry: Path, stamp: str, count: int) -> Stored | None:
-    """None if the entry is missing, stale or damaged."""
-    try:
-        manifest = Manifest.model_validate_json(entry.with_suffix(".json").read_bytes())
-        x = _mapped(entry, manifest.decoding, count)
-    except (OSError, ValueError, OverflowError):
-        return None
-    if manifest.stamp != stamp or manifest.checksum != manifest.checksum_for(digests := row_digests(x)):
-        return None
-    entry.with_suffix(".json").touch()
-    return Stored(x, digests, manifest.decoding, manifest.failures)
-
-
-def _mapped(entry: Path, decoding: Decoding, count: int) -> Array:
-    return np.memmap(entry.with_suffix(".pixels"), decoding.dtype, "r", shape=(count, *decoding.shape))
-
-
-def _built(entry: Path, images: Images, policy: Policy, native: Native, progress: Progress | None) -> Stored:
+def _built(shelf: Shelf, images: Images, policy: Policy, native: Native, progress: Progress | None) -> Entry:
     """Writes all images, starting again if one calls for another decoding.
 
     That is rare and mostly early, whereas reading every header first would slow small images by a third.
     """
-    decoding, digests, failures, done = policy(native), np.empty(len(images), "<u8"), dict[int, str](), 0
+    decoding, failures, done = policy(native), dict[int, str](), 0
     with (
-        _pixel_file(entry, len(images) * decoding.nbytes) as file,
+        shelf.draft((len(images), *decoding.shape), decoding.dtype) as draft,
         closing(decode_all(images, decoding)) as chunks,
     ):
         for chunk in chunks:
             native = functools.reduce(Native.joined, chunk.natives, native)
             if policy(native) != decoding:
                 break
-            file.write(chunk.pixels.data)
-            digests[done : done + len(chunk.digests)] = chunk.digests
+            draft.add(chunk.pixels, chunk.digests)
             failures |= chunk.failures
             done += len(chunk.digests)
             if progress:
                 progress(done, len(images))
-    if done < len(images):
-        return _built(entry, images, policy, native, progress)
-    return Stored(_mapped(entry, decoding, done), digests, decoding, failures)
-
-
-@contextmanager
-def _pixel_file(entry: Path, nbytes: int) -> Iterator[BinaryIO]:
-    """Always a new file, so that a run that has mapped the old one keeps what it had."""
-    path = entry.with_suffix(".pixels")
-    path.unlink(missing_ok=True)
-    if nbytes > (free := shutil.disk_usage(entry.parent).free):
-        raise OSError(f"they need {nbytes:,} bytes, and {entry.parent} has {free:,} free")
-    try:
-        with path.open("xb") as file:
-            yield file
-    except BaseException:
-        path.unlink(missing_ok=True)
-        raise
-
-
-def _record(entry: Path, stamp: str, stored: Stored) -> None:
-    manifest = Manifest(stamp=stamp, decoding=stored.decoding, failures=stored.failures)
-    manifest.checksum = manifest.checksum_for(stored.digests)
-    publish(entry.with_suffix(".json"), manifest.model_dump_json().encode())
+        else:
+            return draft.kept(Label(native=native, decoding=decoding, failures=failures).model_dump_json())
+    return _built(shelf, images, policy, native, progress)
 
 
 def _first_native(images: Images, pages: bool, origin: str) -> Native:
@@ -154,12 +86,3 @@ def _first_native(images: Images, pages: bool, origin: str) -> Native:
         except Unreadable as cause:
             causes.append(f"  {image}: {cause}")
     raise InputError("\n".join([f"{origin}: none of its {len(images):,} file(s) can be used:", *causes[:20]]))
-
-
-def _delete_unused(folder: Path) -> None:
-    for pixels in folder.glob("*.pixels"):
-        files = [path for path in (pixels, pixels.with_suffix(".json")) if path.exists()]
-        with suppress(OSError):  # another run may be doing the same
-            if all(time.time() - path.stat().st_mtime > UNUSED_DAYS * 86400 for path in files):
-                for path in files:
-                    path.unlink()

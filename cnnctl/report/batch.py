@@ -35,7 +35,7 @@ def batch_picture(job: Job, data: Data) -> bytes:
     for masks in (y for y in given.targets.values() if y.ndim == 3):
         images = np.stack([*map(overlaid, images, masks.astype(np.uint8))])
     if not isinstance(signature.task, Classification) or len(signature.outputs) > 1:
-        return contact_sheet(images, [data.label(data.train, row) for row in rows])
+        return contact_sheet(images, data.labels(data.train, rows))
     (targets,) = given.targets.values()
     return contact_sheet(images, [_caption(target, data.classes) for target in targets])
 

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cnnctl.data.preprocessing import WHITE
-from cnnctl.tasks.mask_values import IGNORED
+from cnnctl.tasks.masks import IGNORED
 
 if TYPE_CHECKING:
     from PIL.Image import Image

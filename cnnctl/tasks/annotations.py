@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,45 +12,29 @@ from cnnctl.errors import InputError
 
 if TYPE_CHECKING:
     from cnnctl.tasks.labels import Labels
+    from cnnctl.tasks.masks import Masks
 
 Array = NDArray[Any]
 Indices = NDArray[np.int32]
-T = TypeVar("T")
-MASKS_AT_ONCE = 32
+LARGEST = 1e38  # of a number: float32 holds little more
+SEPARATORS = ";,|"  # between the names in a cell, unless the job says otherwise
 
 
 class Numbers(NamedTuple):
     names: tuple[str, ...]
     values: Array  # (samples, names), finite
+    numbered: bool = False  # whether the source has no names for them
 
-
-class Mask(NamedTuple):
-    name: str  # for messages
-    pixels: Array  # integers, (H,W) or in colour (H,W,3)
-    palette: Array | None = None  # the (256,3) colours that its values are shown in
-    lossy: bool = False  # whether compression has blurred its values
-
-
-@dataclass(frozen=True)
-class Masks:
-    """A mask for each sample, read when it is asked for."""
-
-    count: int
-    read: Callable[[int], Mask]
-
-    def converted(self, change: Callable[[Mask], Array]) -> Masks:
-        def read(row: int) -> Mask:
-            mask = self.read(row)
-            return Mask(mask.name, change(mask))
-
-        return replace(self, read=read)
-
-    def each(self, work: Callable[[int, Mask], T]) -> Iterator[T]:
-        """In order, on threads. The first failure ends it soon."""
-        with ThreadPoolExecutor() as pool:
-            for start in range(0, self.count, MASKS_AT_ONCE):
-                rows = range(start, min(start + MASKS_AT_ONCE, self.count))
-                yield from pool.map(lambda row: work(row, self.read(row)), rows)
+    def matched(self, names: tuple[str, ...]) -> Numbers:
+        """With those names and in their order, if it has just those, in any case, or as many unnamed."""
+        if len(names) != len(self.names) or names == self.names:
+            return self
+        if self.numbered:
+            return Numbers(names, self.values)
+        spelt: Callable[[str], str] = str if {*names} == {*self.names} else str.casefold
+        places = {spelt(name): place for place, name in enumerate(self.names)}
+        order = [places.pop(spelt(name), None) for name in names]
+        return self if None in order else Numbers(names, self.values[:, np.array(order)])
 
 
 class Annotation:
@@ -102,10 +84,7 @@ def task_for_numbers(values: Array) -> str:
 def flags_of(tags: Sequence[Sequence[str]]) -> Numbers:
     """From the names of each sample's classes."""
     names = tuple(sorted({name for own in tags for name in own}))
-    places, values = (
-        {name: place for place, name in enumerate(names)},
-        np.zeros((len(tags), len(names)), bool),
-    )
-    for row, own in zip(values, tags):
-        row[[places[name] for name in own]] = True
+    places = {name: place for place, name in enumerate(names)}
+    values = np.zeros((len(tags), len(names)), np.uint8)
+    values.put([row * len(names) + places[name] for row, own in enumerate(tags) for name in own], 1)
     return Numbers(names, values)

@@ -16,8 +16,9 @@ from cnnctl.layers import OUTPUT, Layer, Loss
 from cnnctl.layers.activations import Softmax
 from cnnctl.layers.base import dimensions
 from cnnctl.spec import Kind
-from cnnctl.tasks.annotations import Annotation, Array, Indices, Masks
+from cnnctl.tasks.annotations import Annotation, Array, Indices
 from cnnctl.tasks.labels import MAX_CLASSES
+from cnnctl.tasks.masks import ClassMasks
 
 
 def distinct(names: tuple[str, ...]) -> tuple[str, ...]:
@@ -100,7 +101,7 @@ class Task(Kind):
         """With the names that the training data has."""
 
     @abstractmethod
-    def stored(self, annotation: Annotation) -> Array | Masks:
+    def stored(self, annotation: Annotation) -> Array | ClassMasks:
         """The targets of any data: classes (N,), rows of numbers in the order of `names`, or masks."""
 
     def blank(self, image: tuple[int, int]) -> Array:
@@ -123,9 +124,13 @@ class Task(Kind):
         """How often each of the names occurs, if they are classes."""
         return None
 
+    def labels(self, y: Array) -> list[str]:
+        """Samples' targets, for people."""
+        return [""] * len(y)
+
     def label(self, y: Array) -> str:
-        """One sample's target, for people."""
-        return ""
+        """Of one sample."""
+        return self.labels(y[None])[0]
 
     def check(self, output: Shape, image: tuple[int, int], name: str = OUTPUT) -> None:
         """Refuse an output of this height, width and channels, for images of that size."""
@@ -165,32 +170,3 @@ class Task(Kind):
     def details(self, evidence: Array) -> Mapping[str, Any]:
         """Scores for each of the names, from one pass."""
         return {}
-
-
-def share(part: float, whole: float) -> float | None:
-    return part / whole if whole else None
-
-
-def mean_share(parts: Array, wholes: Array) -> Array:
-    """Along the last axis, leaving out what would divide by zero."""
-    shares = parts / np.maximum(wholes, 1)
-    return np.asarray(shares.sum(axis=-1) / np.maximum(np.count_nonzero(wholes, axis=-1), 1))
-
-
-def tallies(answers: Array, targets: Array, classes: int) -> Array:
-    """For each row of (rows, cases): how often each class is the target, the answer, and both."""
-    starts = np.arange(len(answers))[:, None] * (classes + 1)
-    kinds = (targets, answers, np.where(answers == targets, targets, classes))
-    counts = [np.bincount((starts + k).ravel(), minlength=starts.size * (classes + 1)) for k in kinds]
-    return np.stack([each.reshape(len(answers), -1)[:, :classes] for each in counts], axis=1)
-
-
-def average_precision(scores: Array, truth: Array) -> Array:
-    """Along the last axis: the mean, over true cases, of the precision among those that score as high."""
-    order = np.argsort(-scores, axis=-1)
-    scores, truth = (np.take_along_axis(each, order, -1) for each in (scores, truth))
-    places, last = np.arange(scores.shape[-1]), scores.shape[-1] - 1
-    ends_a_tie = np.diff(scores, axis=-1, append=-np.inf) != 0
-    ends = np.minimum.accumulate(np.where(ends_a_tie, places, last)[..., ::-1], axis=-1)[..., ::-1]
-    precision = np.take_along_axis(truth.cumsum(axis=-1) / (places + 1), ends, -1)
-    return np.asarray((precision * truth).sum(axis=-1) / np.maximum(truth.sum(axis=-1), 1))

@@ -11,7 +11,8 @@ from pydantic import Field
 from cnnctl.graph.tensor import Shape
 from cnnctl.layers.base import dimensions
 from cnnctl.tasks.annotations import Annotation, Array, Indices
-from cnnctl.tasks.base import DENSE_HEAD, Names, Task, mean_share, share, tallies
+from cnnctl.tasks.base import DENSE_HEAD, Names, Task
+from cnnctl.tasks.metrics import mean_share, share, tallies
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Classification(Task):
         return self.model_copy(update={"classes": self.classes or annotation.classes().names})
 
     def stored(self, annotation: Annotation) -> Array:
-        return annotation.classes().among(self.classes, annotation.origin)
+        return annotation.classes().among(self.classes)
 
     def blank(self, image: tuple[int, int]) -> Array:
         return np.zeros((), np.int32)
@@ -72,8 +73,8 @@ class Classification(Task):
     def counts(self, y: Array, rows: Indices) -> Array:
         return np.bincount(y[rows], minlength=len(self.classes))
 
-    def label(self, y: Array) -> str:
-        return self.classes[int(y)]
+    def labels(self, y: Array) -> list[str]:
+        return [*map(self.classes.__getitem__, y.tolist())]
 
     def misfit(self, output: Shape, image: tuple[int, int]) -> str | None:
         if output[:2] != (1, 1):
@@ -87,7 +88,8 @@ class Classification(Task):
         return np.asarray(weights / weights.sum(axis=1, keepdims=True))
 
     def prediction(self, path: str, answer: Array, top: int) -> Prediction:
-        order = np.argsort(-answer, kind="stable")[:top]
+        cut = max(len(answer) - top, 0)
+        order = best_first(answer, np.partition(answer, cut)[cut])[:top]
         return Prediction(path, [self.classes[i] for i in order], answer[order].tolist())
 
     def review(self, answer: Array, y: Array) -> dict[str, str | float]:
@@ -112,6 +114,12 @@ class Classification(Task):
 
     def _logits(self, values: Array) -> Array:
         return values.reshape(len(values), -1)[:, : len(self.classes)]
+
+
+def best_first(probabilities: Array, least: float) -> Array:
+    """The places of those that reach `least`, which are quicker to sort than all."""
+    places = np.flatnonzero(~(probabilities < least))  # NaN stays in, and shows
+    return places[np.argsort(-probabilities[places], kind="stable")]
 
 
 def too_few_scores(outputs: int, classes: int, remedy: str) -> str | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -43,18 +43,21 @@ class Labels(Annotation):
     def flags(self, separators: str) -> Numbers:
         return Numbers(self.names, self.y[:, None] == np.arange(len(self.names)))
 
-    def among(self, classes: Sequence[str], origin: str) -> Indices:
+    def among(self, classes: Sequence[str]) -> Indices:
         """The labels as places in another list, so that a class that is absent here shifts nothing."""
         places = {name: place for place, name in enumerate(classes)}
         if self.numbered and not any(name.lstrip("-").isdigit() for name in classes):
             places = {str(place): place for place in range(len(classes))}
-        for name in (self.names[used] for used in np.unique(self.y)):
-            if name not in places:
-                raise InputError(
-                    f"{origin}: {unknown('class', name, places)} "
-                    "(the training data has no such class: rename or remove these samples)"
-                )
+        require_known((self.names[used] for used in np.flatnonzero(np.bincount(self.y))), places, self.origin)
         return np.array([places.get(name, 0) for name in self.names], np.int32)[self.y]
+
+
+def require_known(names: Iterable[str], known: Collection[str], origin: str) -> None:
+    for name in (name for name in names if name not in known):
+        raise InputError(
+            f"{origin}: {unknown('class', name, known)} "
+            "(the training data has no such class: rename it, or remove these samples)"
+        )
 
 
 def named_labels(given: Sequence[str], origin: object) -> Labels:
@@ -63,9 +66,8 @@ def named_labels(given: Sequence[str], origin: object) -> Labels:
     names = tuple(sorted(set(canonical.values())))
     check_count(len(names), origin)
     places = {name: place for place, name in enumerate(names)}
-    return Labels(
-        str(origin), names, np.fromiter((places[canonical[name]] for name in given), np.int32, len(given))
-    )
+    places = {name: places[spelling] for name, spelling in canonical.items()}
+    return Labels(str(origin), names, np.fromiter(map(places.__getitem__, given), np.int32, len(given)))
 
 
 def array_labels(y: Array, count: int, origin: object, names: Sequence[str] | None = None) -> Labels:
@@ -76,7 +78,7 @@ def array_labels(y: Array, count: int, origin: object, names: Sequence[str] | No
     y = y.reshape(count)
     if y.dtype.kind in "US":
         labels = named_labels(texts(y, origin), origin)
-        return labels if names is None else _listed(labels.among(names, str(origin)), names, origin)
+        return labels if names is None else _listed(labels.among(names), names, origin)
     numbers = _whole_numbers(y, origin)
     if names is not None:
         return _listed(numbers, names, origin)

@@ -10,10 +10,11 @@ from pydantic import Field
 
 from cnnctl.errors import InputError
 from cnnctl.layers import Layer, Loss
-from cnnctl.spec import unknown
-from cnnctl.tasks.annotations import Annotation, Array, Indices
-from cnnctl.tasks.base import Names, Task, average_precision, mean_share, share
-from cnnctl.tasks.classification import ClassScores, Prediction
+from cnnctl.tasks.annotations import SEPARATORS, Annotation, Array, Indices
+from cnnctl.tasks.base import Names, Task
+from cnnctl.tasks.classification import ClassScores, Prediction, best_first
+from cnnctl.tasks.labels import require_known
+from cnnctl.tasks.metrics import average_precision, mean_share, share
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class MultiLabel(Task):
     )
     threshold: float = Field(0.5, gt=0, lt=1, description="The probability from which a class applies.")
     separators: str = Field(
-        ";,|", min_length=1, description="The characters that part the names in one CSV cell."
+        SEPARATORS, min_length=1, description="The characters that part the names in one CSV cell."
     )
 
     @property
@@ -70,33 +71,36 @@ class MultiLabel(Task):
         return self.model_copy(update={"classes": classes})
 
     def stored(self, annotation: Annotation) -> Array:
-        flags, places = annotation.flags(self.separators), {name: i for i, name in enumerate(self.classes)}
-        for name in (name for name in flags.names if name not in places):
-            raise InputError(
-                f"{annotation.origin}: {unknown('class', name, places)} "
-                "(the training data has no such class: rename or remove it)"
-            )
+        flags = annotation.flags(self.separators).matched(self.classes)
+        if flags.names == self.classes:
+            return np.ascontiguousarray(flags.values, np.uint8)
+        places = {name: place for place, name in enumerate(self.classes)}
+        require_known(flags.names, places, annotation.origin)
         y = np.zeros((len(flags.values), len(places)), np.uint8)
-        y[:, [places[name] for name in flags.names]] = flags.values
+        rows, columns = np.nonzero(flags.values)
+        y[rows, np.array([places[name] for name in flags.names], int)[columns]] = 1
         return y
 
     def strata(self, y: Array) -> Indices:
         """A sample's rarest class, so that rare ones reach both sides."""
-        order = np.argsort(y.sum(axis=0), kind="stable")
-        return np.where(y.any(axis=1), y[:, order].argmax(axis=1), len(order)).astype(np.int32)
+        rows, classes = np.divmod(np.flatnonzero(y.view(bool)), y.shape[1])
+        ranks = np.bincount(classes, minlength=y.shape[1]).argsort(kind="stable").argsort()
+        rarest = np.full(len(y), y.shape[1], np.int32)
+        np.minimum.at(rarest, rows, ranks[classes].astype(np.int32))
+        return rarest
 
     def counts(self, y: Array, rows: Indices) -> Array:
         return np.asarray(y[rows].sum(axis=0, dtype=np.int64))
 
-    def label(self, y: Array) -> str:
-        return "; ".join(self.classes[i] for i in np.flatnonzero(y))
+    def labels(self, y: Array) -> list[str]:
+        return ["; ".join(self.classes[i] for i in np.flatnonzero(flags).tolist()) for flags in y > 0]
 
     def answers(self, values: Array) -> Array:
         """Probabilities."""
         return np.asarray(np.exp(-np.logaddexp(0, -values.reshape(len(values), -1).astype(np.float64))))
 
     def prediction(self, path: str, answer: Array, top: int) -> Tags:
-        order = np.argsort(-answer, kind="stable")[: np.count_nonzero(answer >= self.threshold)]
+        order = best_first(answer, self.threshold)
         names = [self.classes[i] for i in order]
         return Tags(path, names, answer[order].tolist(), dict(zip(self.classes, answer.tolist())))
 

@@ -11,7 +11,8 @@ from pydantic import Field
 from cnnctl.errors import InputError
 from cnnctl.layers import Activation, Layer, Loss
 from cnnctl.tasks.annotations import Annotation, Array, Indices
-from cnnctl.tasks.base import Means, Names, Stds, Task, mean_share
+from cnnctl.tasks.base import Means, Names, Stds, Task
+from cnnctl.tasks.metrics import mean_share
 
 
 @dataclass(frozen=True)
@@ -73,14 +74,13 @@ class Regression(Task):
         return self.model_copy(update={"targets": targets})
 
     def stored(self, annotation: Annotation) -> Array:
-        """By name, where the source has the same names."""
-        names, values = annotation.numbers()
-        if len(names) != len(self.targets):
+        """By name where the source has the same names, and otherwise in its order."""
+        numbers = annotation.numbers()
+        if (count := len(numbers.names)) != len(self.targets):
             raise InputError(
-                f"{annotation.origin}: has {len(names)} target(s) for each sample, not {len(self.targets)}."
+                f"{annotation.origin}: has {count} target(s) for each sample, not {len(self.targets)}."
             )
-        order = [*map(names.index, self.targets)] if set(names) == set(self.targets) else slice(None)
-        return np.ascontiguousarray(values[:, order], np.float64)
+        return np.ascontiguousarray(numbers.matched(self.targets).values, np.float64)
 
     def blank(self, image: tuple[int, int]) -> Array:
         return np.zeros(len(self.targets))
@@ -97,8 +97,8 @@ class Regression(Task):
     def restored(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
         return self.std, self.mean
 
-    def label(self, y: Array) -> str:
-        return "; ".join(f"{value:.12g}" for value in y.tolist())
+    def labels(self, y: Array) -> list[str]:
+        return [*map("; ".join(["{:.12g}"] * y.shape[1]).format, *y.T.tolist())]
 
     def answers(self, values: Array) -> Array:
         return np.asarray(values.reshape(len(values), -1) * np.array(self.std) + self.mean)

@@ -11,10 +11,12 @@ from pydantic import Field, model_validator
 from cnnctl.graph.tensor import Shape
 from cnnctl.layers.base import dimensions
 from cnnctl.spec import mistake
-from cnnctl.tasks.annotations import Annotation, Array, Indices, Masks
-from cnnctl.tasks.base import Names, Task, mean_share, share, tallies
+from cnnctl.tasks.annotations import Annotation, Array, Indices
+from cnnctl.tasks.base import Names, Task
 from cnnctl.tasks.classification import ClassScores, too_few_scores
-from cnnctl.tasks.mask_values import IGNORED, MaskValue, Value, classes_of, code, plain_values
+from cnnctl.tasks.mask_values import MaskValue, Value, classes_of, code, plain_values
+from cnnctl.tasks.masks import IGNORED, ClassMasks
+from cnnctl.tasks.metrics import mean_share, share, tallies
 
 
 @dataclass(frozen=True)
@@ -78,11 +80,11 @@ class Segmentation(Task):
         classes = {name: value for name, value in zip(names, values) if self.classes or value != ignore}
         return self.model_copy(update={"classes": classes, "ignore": ignore})
 
-    def stored(self, annotation: Annotation) -> Masks:
+    def stored(self, annotation: Annotation) -> ClassMasks:
         assert isinstance(self.classes, dict)
         meanings: dict[Value, int] = {value: place for place, value in enumerate(self.classes.values())}
         meanings |= {} if self.ignore is None else {self.ignore: IGNORED}
-        return annotation.masks().converted(lambda mask: classes_of(mask, meanings))
+        return ClassMasks(annotation.masks(), repr(meanings), lambda mask: classes_of(mask, meanings))
 
     def blank(self, image: tuple[int, int]) -> Array:
         return np.zeros(image, np.uint8)

@@ -13,7 +13,8 @@ from cnnctl.graph.tensor import Shape
 from cnnctl.layers import Layer, Loss
 from cnnctl.layers.base import dimensions
 from cnnctl.tasks.annotations import Annotation, Array, Indices
-from cnnctl.tasks.base import Task, average_precision
+from cnnctl.tasks.base import Task
+from cnnctl.tasks.metrics import average_precision
 
 
 @dataclass(frozen=True)
@@ -61,8 +62,8 @@ class Similarity(Task):
     def strata(self, y: Array) -> Indices:
         return y[:, 0].astype(np.int32)
 
-    def label(self, y: Array) -> str:
-        return "same" if y[0] else "different"
+    def labels(self, y: Array) -> list[str]:
+        return ["same" if same else "different" for same in y[:, 0].tolist()]
 
     def misfit(self, output: Shape, image: tuple[int, int]) -> str | None:
         remedy = "end the model with {type: distance, from: [A, B]}"

@@ -44,7 +44,7 @@ def test_linked_samples_stay_together_and_every_class_trains(samples, seed):
 
 def test_the_split_follows_its_seed_and_is_listed(npz):
     first, again, other = (load_data(DataSpec(train=npz(), split_seed=seed)) for seed in (0, 0, 1))
-    assert first.split == again.split != other.split and first.fingerprint != other.fingerprint
+    assert [*first.split] == [*again.split] != [*other.split] and first.fingerprint != other.fingerprint
     assert [int(row.sample) for row in first.split if row.split == "val"] == first.val.rows.tolist()
     assert sorted([*first.train.rows, *first.val.rows]) == list(range(40)) and len(first.val) == 4
 

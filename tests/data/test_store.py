@@ -39,7 +39,7 @@ def test_a_change_is_noticed_despite_equal_size_and_date_and_spares_a_running_jo
         ("pixels", lambda content: content[:-1]),
         ("pixels", lambda content: content[:-1] + bytes([content[-1] ^ 1])),
         ("json", lambda content: content[:20]),
-        ("json", lambda content: content.replace(b'"failures":{}', b'"failures":{"3":""}')),
+        ("json", lambda content: content.replace(b'failures\\":{}', b'failures\\":{\\"3\\":\\"\\"}')),
     ],
 )
 def test_a_damaged_cache_is_rebuilt(photos, empty_cache, suffix, damage):

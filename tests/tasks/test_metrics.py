@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from cnnctl.tasks import Classification, MultiLabel, Outputs, Regression, Scorer, Segmentation
-from cnnctl.tasks.base import average_precision
 from cnnctl.tasks.classification import ClassScores
+from cnnctl.tasks.metrics import average_precision
 
 
 def scored(task, values, y):

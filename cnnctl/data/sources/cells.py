@@ -2,47 +2,23 @@
 
 from __future__ import annotations
 
-import os
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
-from cnnctl.data.sources.mask_files import mask_files
+from cnnctl.data.sources.mask_files import MaskFiles
+from cnnctl.data.sources.paths import names_an_image
 from cnnctl.data.sources.table import Table, is_number
 from cnnctl.errors import InputError
-from cnnctl.tasks.annotations import Annotation, Masks, Numbers, flags_of, task_for_numbers
+from cnnctl.tasks.annotations import SEPARATORS, Annotation, Numbers, flags_of, task_for_numbers
 from cnnctl.tasks.labels import Labels, canonical_name, check_count, named_labels
+from cnnctl.tasks.masks import Masks
 
-SUFFIXES = (
-    ".jpg",
-    ".jpeg",
-    ".png",
-    ".tif",
-    ".tiff",
-    ".webp",
-    ".bmp",
-    ".gif",
-    ".avif",
-    ".ppm",
-    ".pgm",
-    ".jp2",
-)
 MANY_FRACTIONS = 20  # distinct labels with a decimal part, from which they are no class names
-
-
-def names_an_image(cell: str) -> bool:
-    return cell.lower().endswith(SUFFIXES)
-
-
-def located(folder: os.PathLike[str], cell: str) -> str:
-    """macOS finds a file whether its accents are composed or not, so a list from there may have either."""
-    name = cell.replace("\\", "/")
-    spellings = (
-        [name] if name.isascii() else [name, *(unicodedata.normalize(f, name) for f in ("NFC", "NFD"))]
-    )
-    paths = [os.path.normpath(os.path.join(folder, each)) for each in spellings]  # noqa: PTH118 - Path is slow
-    return paths[0] if len(paths) == 1 else next(filter(os.path.exists, paths), paths[0])
+ITEM = re.compile(r"""'([^']+)'|"([^"]+)"|([0-9]+)""")
+LIST = re.compile(rf"\[\s*(?:(?:{ITEM.pattern})(?:,?\s+|,|(?=\])))*\]")  # as Python and NumPy print one
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,44 +29,61 @@ class Cells(Annotation):
     images: list[str] | None  # if each sample is one image file
 
     def likely_task(self) -> str:
-        cells = {*self.table.cells[:, self.columns[0]].tolist()} - {""}
+        cells = {*self._first} - {""}
         if len(self.columns) > 1 or all(map(is_number, cells)):
             return task_for_numbers(self.numbers().values)
         if all(map(names_an_image, cells)):
             return "segmentation"
-        return "multi_label" if any(";" in cell or "|" in cell for cell in cells) else "classification"
+        return "multi_label" if any(_lists_names(cell, cells) for cell in cells) else "classification"
 
     def classes(self) -> Labels:
+        return self._labels
+
+    def numbers(self) -> Numbers:
+        return self._numbers
+
+    def flags(self, separators: str) -> Numbers:
+        """A column of 0 and 1 for each class, or one column of names."""
+        if len(self.columns) > 1 or {*self._first} <= {"0", "1", "0.0", "1.0"}:
+            return super().flags(separators)
+        tags = _tags(dict.fromkeys(self._first), separators)
+        holders = {name: cell for cell, names in reversed(tags.items()) for name in names}
+        check_count(len(holders), self.origin)
+        self._refuse_two_spellings(reversed(holders), lambda name: self._first.index(holders[name]))
+        if separators == SEPARATORS:
+            self._refuse_spaces(tags)
+        self._refuse_two_answers(
+            lambda cell: {*tags[cell]}, "Put all its classes in one cell, as in cat;dog."
+        )
+        return flags_of([tags[cell] for cell in self._first])
+
+    def masks(self) -> Masks:
+        column = self._only("mask")
+        return MaskFiles(f"{self.origin} (column {column + 1})", self.table.files(column, "mask"))
+
+    def place(self, row: int) -> str:
+        return f"{self.origin}, line {self.table.lines[row]}"
+
+    @cached_property
+    def _first(self) -> list[str]:
+        """The first column's cells."""
+        return self.table.cells(self.columns[0])
+
+    @cached_property
+    def _numbers(self) -> Numbers:
+        return Numbers(tuple(self.table.header[at] for at in self.columns), self.table.numbers(self.columns))
+
+    @cached_property
+    def _labels(self) -> Labels:
         names = self.table.texts(self._only("class"), "class")
         distinct = dict.fromkeys(names)
         if sum(is_number(name) and not name.lstrip("+-").isdigit() for name in distinct) >= MANY_FRACTIONS:
             raise InputError(f"{self.origin}: its labels are numbers, not classes. Set task: regression.")
         if all(map(names_an_image, distinct)):
             raise InputError(f"{self.origin}: its labels are image files. For masks, set task: segmentation.")
-        self._refuse_two_spellings(enumerate(names))
-        self._refuse_two_classes(names)
+        self._refuse_two_spellings(distinct, names.index)
+        self._refuse_two_answers(str, "Give it one class.")
         return named_labels(names, self.origin)
-
-    def numbers(self) -> Numbers:
-        return Numbers(tuple(self.table.header[at] for at in self.columns), self.table.numbers(self.columns))
-
-    def flags(self, separators: str) -> Numbers:
-        """A column of 0 and 1 for each class, or one column of names."""
-        cells = self.table.cells[:, self.columns[0]].tolist()
-        if len(self.columns) > 1 or {*cells} <= {"0", "1", "0.0", "1.0"}:
-            return super().flags(separators)
-        parts = re.compile(f"[{re.escape(separators)}]").split
-        tags = [[canonical_name(name.strip()) for name in parts(cell) if name.strip()] for cell in cells]
-        check_count(len({name for own in tags for name in own}), self.origin)
-        self._refuse_two_spellings((row, name) for row, own in enumerate(tags) for name in own)
-        return flags_of(tags)
-
-    def masks(self) -> Masks:
-        cells = self.table.texts(self._only("mask"), "mask's path")
-        return mask_files([located(self.table.path.parent, cell) for cell in cells])
-
-    def place(self, row: int) -> str:
-        return f"{self.origin}, line {self.table.lines[row]}"
 
     def _only(self, what: str) -> int:
         if len(self.columns) > 1:
@@ -100,24 +93,50 @@ class Cells(Annotation):
             )
         return self.columns[0]
 
-    def _refuse_two_spellings(self, names: Iterable[tuple[int, str]]) -> None:
+    def _refuse_two_spellings(self, names: Iterable[str], row_of: Callable[[str], int]) -> None:
         """Cat beside cat is a slip that would split a class. Single letters may well differ by case."""
-        spellings, first_rows = dict[str, str](), dict[str, int]()
-        for row, name in names:
-            first_rows.setdefault(name, row)
-        for name, row in ((canonical_name(name), row) for name, row in first_rows.items()):
-            if len(name) > 1 and (earlier := spellings.setdefault(_gist(name), name)) != name:
+        spellings: dict[str, str] = {}
+        for given in names:
+            name = canonical_name(given)
+            if len(name) > 1 and (other := spellings.setdefault(_gist(name), name)) != name:
+                problem = f"the class {name!r} is also spelt {other!r}. Use one spelling."
+                raise self.table.mistake(row_of(given), problem)
+
+    def _refuse_two_answers(self, meaning: Callable[[str], object], remedy: str) -> None:
+        """For one image, on two rows."""
+        seen: dict[str, str] = {}
+        for row, (path, cell) in enumerate(zip(self.images, self._first) if self.images else ()):
+            if (earlier := seen.setdefault(path, cell)) != cell and meaning(earlier) != meaning(cell):
+                raise self.table.mistake(row, f"{path} is {cell!r} here and {earlier!r} above. {remedy}")
+
+    def _refuse_spaces(self, tags: dict[str, list[str]]) -> None:
+        """If spaces part the names, each combination would become a class."""
+        if all(len(names) < 2 for names in tags.values()):
+            for cell in (cell for cell in tags if " " in cell and not tags.keys().isdisjoint(cell.split())):
                 raise self.table.mistake(
-                    row, f"the class {name!r} is spelt {earlier!r} above. Use one spelling."
+                    self._first.index(cell),
+                    f"is {cell!r} one class or several? Say what parts the names in a cell, as in "
+                    "task: {type: multi_label, separators: ' '} or separators: ';'.",
                 )
 
-    def _refuse_two_classes(self, names: list[str]) -> None:
-        classes: dict[str, str] = {}
-        for row, (path, name) in enumerate(zip(self.images or (), names)):
-            if (earlier := classes.setdefault(path, name)) != name:
-                raise self.table.mistake(
-                    row, f"{path} is {name!r} here and {earlier!r} above. Give it one class."
-                )
+
+def _tags(cells: Iterable[str], separators: str) -> dict[str, list[str]]:
+    """The names in each cell."""
+    parts: Callable[[str], Sequence[str]] = re.compile(f"[{re.escape(separators)}]").split
+    if all(LIST.fullmatch(cell) for cell in cells if cell):
+        parts = _items
+    return {cell: [canonical_name(name.strip()) for name in parts(cell) if name.strip()] for cell in cells}
+
+
+def _items(cell: str) -> list[str]:
+    return ["".join(groups) for groups in ITEM.findall(cell)]
+
+
+def _lists_names(cell: str, cells: set[str]) -> bool:
+    """A comma may be part of a name, unless what comes before it is a name too."""
+    if LIST.fullmatch(cell):
+        return len(_items(cell)) > 1
+    return ";" in cell or "|" in cell or ("," in cell and cell.partition(",")[0] in cells)
 
 
 def _gist(name: str) -> str:

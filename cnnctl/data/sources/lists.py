@@ -12,8 +12,10 @@ import numpy as np
 
 from cnnctl.data.samples import Array
 from cnnctl.data.sources.base import Columns, Images, Source
-from cnnctl.data.sources.cells import Cells, located, names_an_image
-from cnnctl.data.sources.table import HEAD, Row, Sheet, Table, is_number
+from cnnctl.data.sources.cells import Cells
+from cnnctl.data.sources.paths import located, names_an_image
+from cnnctl.data.sources.sheet import HEAD, Sheet
+from cnnctl.data.sources.table import BORDER, Lines, Table, is_number
 from cnnctl.errors import InputError
 
 LABEL_NAMES = ("label", "class", "category", "target", "labels", "tags", "mask")
@@ -22,28 +24,22 @@ FEWEST_FOR_A_COUNTER = 20  # rows
 
 
 def read_list(path: Path, columns: Columns) -> Source:
-    sheet, named = (
-        Sheet(path),
-        [name for names in (*columns.labels.values(), *columns.inputs.values()) for name in names],
-    )
+    sheet = Sheet(path)
     files = _file_columns(sheet, required=not any(columns.inputs.values()))
-    table = _table(sheet, files, [name for name in named if not is_number(name)] or LABEL_NAMES)
+    named = [name for names in (*columns.labels.values(), *columns.inputs.values()) for name in names]
+    table = sheet.table(files, [name for name in named if not is_number(name)] or LABEL_NAMES)
     group = table.find(columns.group)
-    inputs = {name: table.columns(names) for name, names in columns.inputs.items()}
-    labels = {name: table.columns(names) for name, names in columns.labels.items()}
+    inputs = {name: [*map(table.column, names)] for name, names in columns.inputs.items()}
+    labels = {name: [*map(table.column, names)] for name, names in columns.labels.items()}
     _complete(table, inputs, labels, files, {group})
 
-    listed = {name: own[0] for name, own in inputs.items() if len(own) == 1 and own[0] in files}
-    values: dict[str, Images] = {
-        name: [located(path.parent, cell) for cell in table.texts(own[0], "image's path")]
-        if name in listed
-        else table.numbers(own, ", or leave the column out with data.features")[:, None, None]
-        for name, own in inputs.items()
-    }
+    values = {name: _input(table, own, files) for name, own in inputs.items()}
     first = next(iter(values.values()))
     images = first if isinstance(first, list) and len(values) == 1 else None
     features = {
-        name: tuple(table.header[at] for at in own) for name, own in inputs.items() if name not in listed
+        name: tuple(table.header[at] for at in own)
+        for name, own in inputs.items()
+        if not isinstance(values[name], list)
     }
     return Source(
         str(path),
@@ -53,13 +49,19 @@ def read_list(path: Path, columns: Columns) -> Source:
         has_columns=True,
         notes=[note for name, titles in features.items() for note in _suspects(path, titles, values[name])],
         features=features,
-        lines=None if images else [f"{path.name}:{line}" for line in table.lines.tolist()],
+        lines=None if images else Lines(path.name, table.lines),
     )
+
+
+def _input(table: Table, columns: list[int], files: Collection[int]) -> Images:
+    if len(columns) == 1 and columns[0] in files:
+        return table.files(columns[0], "image")
+    return table.numbers(columns, ", or leave the column out with data.features")[:, None, None]
 
 
 def _file_columns(sheet: Sheet, required: bool) -> Counter[int]:
     """How many existing image files each column names in the first rows."""
-    folder = sheet.path.parent
+    folder = str(sheet.path.parent)
     cells = [(at, cell) for row in sheet.head for at, cell in enumerate(row.cells) if names_an_image(cell)]
     found = Counter(at for at, cell in cells if os.path.isfile(located(folder, cell)))  # noqa: PTH113
     if cells and required and not found:
@@ -68,36 +70,6 @@ def _file_columns(sheet: Sheet, required: bool) -> Counter[int]:
             "Give paths that are absolute, or relative to the list's folder."
         )
     return found
-
-
-def _table(sheet: Sheet, files: Collection[int], known: Sequence[str]) -> Table:
-    """Above the first sample there may be titles, and a header, which is told by the names that it has."""
-    rows, wanted = sheet.head, {name.casefold() for name in known}
-    titled = [place for place, row in enumerate(rows) if wanted & {cell.casefold() for cell in row.cells}]
-    widest = max((len(row.cells) for row in rows), default=0)
-    samples = [place for place, row in enumerate(rows) if _is_sample(row, files, widest)]
-    if titled and not files:
-        samples = [place for place in samples if place > titled[0]] or samples  # titles may be numbers too
-    if not samples:
-        raise InputError(
-            f"{sheet.path}: no column lists image files or numbers. Expected a header such as path,label "
-            "and rows such as photos/1.jpg,cat."
-        )
-    wide = [place for place in range(samples[0]) if len(rows[place].cells) >= min(widest, 2)]
-    full = [place for place in wide if len(rows[place].cells) == widest]
-    headers = [place for place in wide if place in titled] or full or wide
-    if len(headers) > 1:
-        lines = " or ".join(str(rows[place].line) for place in headers[:2])
-        raise InputError(
-            f"{sheet.path}: is the header on line {lines}? Remove the rows above it, or set data.label."
-        )
-    return sheet.table(rows[headers[0]], headers[0] + 1) if headers else sheet.table(None, samples[0])
-
-
-def _is_sample(row: Row, files: Collection[int], widest: int) -> bool:
-    if files:
-        return any(names_an_image(row.cell(column)) for column in files)
-    return 2 * len(row.cells) > widest and any(map(is_number, row.cells))
 
 
 def _complete(
@@ -118,7 +90,7 @@ def _complete(
         own.append(_label_column(table, _free(table, taken), among_images=bool(files)))
         taken.add(own[0])
     for own in (own for own in inputs.values() if not own):
-        own += table.columns([table.header[at] for at in _free(table, taken)])
+        own += [table.column(table.header[at]) for at in _free(table, taken)]
         if not own:
             raise InputError(f"{table.path}: has no column to learn from, beside its targets.")
 
@@ -141,14 +113,21 @@ def _image_column(table: Table, files: Counter[int], targets: set[int | None]) -
 def _label_column(table: Table, free: list[int], among_images: bool) -> int:
     names = LABEL_NAMES if among_images else (*LABEL_NAMES, "y")
     titled = [at for at in map(table.find, names) if at is not None and at in free]
-    texts = [at for at in free if not any(map(is_number, table.cells[:HEAD, at].tolist()))]
-    candidates = titled or (free if among_images else texts or free)
+    candidates = titled or (free if among_images else _without_numbers(table, free) or free)
     if len(candidates) != 1:
         raise InputError(
             f"{table.path}: cannot tell which column holds the class or target; the header is "
             f"{table.header[:20]}. Name it 'label' in a header row, or set data.label to its name."
         )
     return candidates[0]
+
+
+def _without_numbers(table: Table, columns: list[int]) -> list[int]:
+    """In their first rows."""
+    for record in table.records[:HEAD]:
+        cells = record.split(BORDER)
+        columns = [at for at in columns if not is_number(cells[at].strip())]
+    return columns
 
 
 def _suspects(path: Path, titles: Sequence[str], values: Images) -> Iterator[str]:

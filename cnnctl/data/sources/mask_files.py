@@ -9,25 +9,33 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cnnctl.errors import InputError
-from cnnctl.tasks.annotations import Annotation, Mask, Masks
+from cnnctl.tasks.annotations import Annotation, Array
 from cnnctl.tasks.labels import Labels
+from cnnctl.tasks.masks import BadMask, Mask, Masks, Reading
 
 MASK_FOLDERS = ("masks", "labels", "annotations")
 MASK_SUFFIX = re.compile(r"[_.-](mask|label|seg|gt)$", re.IGNORECASE)
 
 
-def mask_files(paths: Sequence[str]) -> Masks:
-    from cnnctl.data.decoder import Unreadable, read_mask  # which imports Pillow
+@dataclass(frozen=True, eq=False)
+class MaskFiles(Masks):
+    origin: str
+    names: list[str]  # their paths
 
-    def read(row: int) -> Mask:
+    def read(self, row: int) -> Mask:
+        from cnnctl.data.decoder import Unreadable, read_mask  # which imports Pillow
+
         try:
-            return read_mask(paths[row])
+            return read_mask(self.names[row])
         except Unreadable as cause:
-            raise InputError(
-                f"{paths[row]}: {cause}. Repair this mask, or remove it and its image."
-            ) from None
+            raise BadMask(str(cause), "Repair each, or remove it and its image.") from None
 
-    return Masks(len(paths), read)
+    def table(self, reading: Reading) -> Array:
+        from cnnctl.data.shelf import shelf_of
+
+        shape = (len(self.names), *reading.shape)
+        with shelf_of(self.origin, self.names) as shelf:
+            return shelf.array(reading.identity, shape, reading.dtype, self.blocks(reading))
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +47,7 @@ class MaskFolder(Annotation):
         return "segmentation"
 
     def masks(self) -> Masks:
-        return mask_files(self.paths)
+        return MaskFiles(f"{self.origin} (masks)", self.paths)
 
     def classes(self) -> Labels:
         raise InputError(f"{self.origin}: holds images and masks, not class folders. Set task: segmentation.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,8 +16,9 @@ from cnnctl.data.limits import require_memory
 from cnnctl.data.samples import Array
 from cnnctl.data.sources.base import Choice, Columns, Source
 from cnnctl.errors import InputError
-from cnnctl.tasks.annotations import Annotation, Mask, Masks, Numbers, task_for_numbers
+from cnnctl.tasks.annotations import LARGEST, Annotation, Numbers, task_for_numbers
 from cnnctl.tasks.labels import MAX_CLASSES, Labels, array_labels, texts
+from cnnctl.tasks.masks import Mask, Masks, Reading
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,24 +41,23 @@ class Targets(Annotation):
     def numbers(self) -> Numbers:
         self._require(self.y.ndim in (1, 2) and self.y.size > 0, "numbers shaped (N,) or (N, targets)")
         values = self.y.reshape(self.count, -1)
-        for row in np.flatnonzero(~(abs(values.astype(np.float64)) < 1e38).all(axis=1))[:1]:
+        extremes = np.array([values.min(axis=1), values.max(axis=1)], np.float64)
+        for row in np.flatnonzero(~(abs(extremes) < LARGEST).all(axis=0))[:1]:
             raise InputError(
                 f"{self.place(row)}: {self.key} is NaN or infinite. Remove the sample or fill it in."
             )
-        numbered = (
-            [f"{self.key}{at + 1}" for at in range(values.shape[1])] if values.shape[1] > 1 else [self.key]
-        )
-        return Numbers(
-            tuple(self.names if self.names and len({*self.names}) == len(numbered) else numbered), values
-        )
+        width = values.shape[1]
+        if self.names and len(self.names) == len({*self.names}) == width:
+            return Numbers(tuple(self.names), values)
+        names = [f"{self.key}{at + 1}" for at in range(width)] if width > 1 else [self.key]
+        return Numbers(tuple(names), values, numbered=True)
 
     def masks(self) -> Masks:
         y = self.y[..., 0] if self.y.shape[3:] == (1,) else self.y
         self._require(
             y.ndim == 3 and (y.dtype.kind != "f" or (np.rint(y) == y).all()), "whole numbers shaped (N,H,W)"
         )
-        dtype = np.uint8 if y.dtype.name in ("bool", "uint8") else np.int32
-        return Masks(self.count, lambda row: Mask(self.place(row), y[row].astype(dtype)))
+        return MaskArray([*map(self.place, range(self.count))], y)
 
     def _require(self, fits: object, what: str) -> None:
         if self.y.dtype.kind not in "biuf" or not fits or len(self.y) != self.count:
@@ -64,6 +65,19 @@ class Targets(Annotation):
                 f"{self.origin}: for this task and N={self.count}, {self.key} must hold {what}, "
                 f"not {self.y.dtype} shaped {self.y.shape}."
             )
+
+
+@dataclass(frozen=True, eq=False)
+class MaskArray(Masks):
+    names: list[str]
+    y: Array
+
+    def read(self, row: int) -> Mask:
+        return Mask(self.y[row])
+
+    def table(self, reading: Reading) -> Array:
+        require_memory(2 * len(self.y) * math.prod(reading.shape), self.names[0])
+        return np.concatenate([*self.blocks(reading)])
 
 
 def read_npz(path: Path, columns: Columns) -> Source:

@@ -1,0 +1,24 @@
+"""Image files, as a list names them."""
+
+from __future__ import annotations
+
+import os
+import unicodedata
+
+SUFFIXES = (
+    ".jpg", ".jpeg", ".png", ".tif", ".tiff", ".webp", ".bmp", ".gif", ".avif", ".ppm", ".pgm", ".jp2",
+)  # fmt: skip
+
+
+def names_an_image(cell: str) -> bool:
+    return cell.lower().endswith(SUFFIXES)
+
+
+def located(folder: str, cell: str) -> str:
+    """macOS finds a file whether its accents are composed or not, so a list from there may have either."""
+    name = cell.replace("\\", "/")
+    spellings = (
+        [name] if name.isascii() else [name, *(unicodedata.normalize(f, name) for f in ("NFC", "NFD"))]
+    )
+    paths = [os.path.normpath(os.path.join(folder, each)) for each in spellings]  # noqa: PTH118 - Path is slow
+    return paths[0] if len(paths) == 1 else next(filter(os.path.exists, paths), paths[0])

@@ -1,0 +1,88 @@
+"""A source's masks, which are read only when they are asked for."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from cnnctl.errors import InputError
+
+if TYPE_CHECKING:
+    from cnnctl.tasks.annotations import Array
+
+IGNORED = 255  # in a stored mask: a pixel that no loss or metric counts
+MOST_LISTED = 20  # bad masks, after which the others are not read
+BLOCK_MASKS, BLOCK_VALUES = 32, 2**20  # that a thread works on at a time, at most
+THREADS = 8  # more would wait for each other's turn in Python
+
+
+class Mask(NamedTuple):
+    pixels: Array  # integers, (H,W) or in colour (H,W,3)
+    palette: Array | None = None  # the (256,3) colours that its values are shown in
+    lossy: bool = False  # whether compression has blurred its values
+
+
+class BadMask(Exception):
+    def __init__(self, cause: str, remedy: str) -> None:
+        self.cause, self.remedy = cause, remedy
+
+
+class Reading(NamedTuple):
+    """From a row's number and its mask to an array of a fixed shape and type."""
+
+    identity: str  # of the work, with all that it depends on but the masks
+    shape: tuple[int, ...]
+    dtype: str
+    work: Callable[[int, Mask], Array]
+
+
+class Masks(ABC):
+    names: Sequence[str]  # for messages
+
+    @abstractmethod
+    def read(self, row: int) -> Mask:
+        """Raises BadMask."""
+
+    @abstractmethod
+    def table(self, reading: Reading) -> Array:
+        """A row for each mask: all `blocks` joined, or kept from an earlier run."""
+
+    def blocks(self, reading: Reading) -> Iterator[Array]:
+        """In order, from threads. Bad masks are refused together."""
+        rows, faults = range(len(self.names)), dict[int, BadMask]()
+        step = max(1, min(BLOCK_MASKS, BLOCK_VALUES // math.prod(reading.shape)))
+        parts = (rows[start : start + step] for start in rows[::step])
+        with ThreadPoolExecutor(THREADS) as pool:
+            while len(faults) < MOST_LISTED and (wave := [*itertools.islice(parts, THREADS)]):
+                yield from pool.map(lambda part: self._block(reading, part, faults), wave)
+        if first := sorted(faults.items())[:MOST_LISTED]:
+            heading = (
+                f"{'at least ' if len(first) == MOST_LISTED else ''}{len(first)} mask(s) cannot be used:"
+            )
+            causes = [f"  {self.names[row]}: {fault.cause}" for row, fault in first]
+            raise InputError(
+                "\n".join([heading, *causes, *dict.fromkeys(fault.remedy for _, fault in first)])
+            )
+
+    def _block(self, reading: Reading, rows: range, faults: dict[int, BadMask]) -> Array:
+        block = np.zeros((len(rows), *reading.shape), reading.dtype)
+        for place, row in enumerate(rows):
+            try:
+                block[place] = reading.work(row, self.read(row))
+            except BadMask as fault:
+                faults[row] = BadMask(fault.cause, fault.remedy)  # without the frames that hold its pixels
+        return block
+
+
+class ClassMasks(NamedTuple):
+    """Masks, and how their values become classes."""
+
+    masks: Masks
+    identity: str  # of `classes`
+    classes: Callable[[Mask], Array]
