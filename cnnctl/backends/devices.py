@@ -49,7 +49,7 @@ def open_backend(device: str = "auto", threads: int | None = None) -> Backend:
 
         return CudaBackend(number, card.description, threads)
     _usable(device, _opencl_devices(), number)
-    from cnnctl.backends.opencl import OpenClBackend
+    from cnnctl.backends.opencl.backend import OpenClBackend
 
     return OpenClBackend(number, threads)
 
@@ -60,7 +60,7 @@ def automatic_choice() -> str:
         return min(cards, key=lambda card: card.problem is not None).name
     # Loading OpenCL's drivers takes a while, so look for a card first.
     if importlib.util.find_spec("pyopencl") and (sys.platform != "linux" or any(map(Path.exists, GPU_FILES))):
-        from cnnctl.backends import opencl
+        from cnnctl.backends.opencl import driver as opencl
 
         for number, device in enumerate(opencl.opencl_devices()):
             if opencl.is_discrete(device) and not opencl.objection(device):
@@ -93,7 +93,7 @@ def _cuda_devices() -> list[Device]:
 def _opencl_devices() -> list[Device]:
     if not importlib.util.find_spec("pyopencl"):
         return [Device("opencl", "none", f"pyopencl is not installed. Run {install_command('opencl')}")]
-    from cnnctl.backends import opencl
+    from cnnctl.backends.opencl import driver as opencl
 
     found = enumerate(opencl.opencl_devices())
     devices = [Device(_numbered("opencl", n), opencl.describe(d), opencl.objection(d)) for n, d in found]

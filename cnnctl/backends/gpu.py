@@ -1,18 +1,19 @@
-"""What CUDA and OpenCL share: the generated kernels, their algorithms, and the way to their source."""
+"""What CUDA and OpenCL share: the generated kernels, their algorithms, linking, and messages."""
 
 from __future__ import annotations
 
+import contextlib
 import math
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
-import ml_dtypes  # noqa: F401 - teaches NumPy the name "bfloat16"
+import numpy as np
 
-from cnnctl.backends.base import Address, Algorithm, Backend, Launch, Unsupported
+from cnnctl.backends.base import Address, Algorithm, Backend, Bytes, Executable, Launch, Unsupported
 from cnnctl.backends.host import usable_cores
 from cnnctl.backends.kernel_cache import digest, remembered
 from cnnctl.errors import RunError
@@ -32,9 +33,17 @@ VARIANTS = 5
 _loaded: dict[str, dict[str, Any]] = defaultdict(dict)  # by device and kernel, for the life of the process
 
 
+class Function(NamedTuple):
+    """A generated kernel, ready to launch."""
+
+    program: Any  # what `compile` made
+    name: str
+
+
 class GpuBackend(Backend):
     dialect: ClassVar[Dialect]
     kernels_per_program: ClassVar[int]
+    failures: ClassVar[tuple[type[Exception], ...]]  # that the driver raises
     wide_sums = False  # many cards have no float64, and most others are slow at it
     fuses_convolutions = False
 
@@ -69,13 +78,27 @@ class GpuBackend(Backend):
     def compile(self, source: str) -> Any:
         """Called from several threads at once."""
 
-    def programs(
-        self, launches: Iterable[Launch], address: Callable[[Tensor], Address]
-    ) -> dict[Launch, tuple[Any, str]]:
-        """What `compile` made of each generated kernel, and the name of the function in it."""
+    @abstractmethod
+    def bind(self, launch: Launch, function: Function | None, places: Sequence[Address]) -> Any:
+        """A launch with its arguments set. A library's kernel has no `function`."""
+
+    @abstractmethod
+    def executable(self, bound: Sequence[Any], buffers: Collection[Any]) -> Executable:
+        """It must keep the buffers alive."""
+
+    def link(self, launches: Sequence[Launch], address: Callable[[Tensor], Address]) -> Executable:
+        places = {launch: list(map(address, launch.tensors)) for launch in dict.fromkeys(launches)}
+        with self.reporting():
+            functions = self.functions(places)
+            bound = {launch: self.bind(launch, functions.get(launch), at) for launch, at in places.items()}
+        buffers = {place.buffer for at in places.values() for place in at}
+        return self.executable([bound[launch] for launch in launches], buffers)
+
+    def functions(self, places: Mapping[Launch, Sequence[Address]]) -> dict[Launch, Function]:
+        """Of the generated kernels. Those that are new compile in parallel."""
         loaded, names, missing = _loaded[self.name], {}, {}
-        for launch in dict.fromkeys(x for x in launches if isinstance(x.kernel, GpuRecipe)):
-            alignments = [math.gcd(WIDEST, address(tensor).offset) for tensor in launch.tensors]
+        for launch in (x for x in places if isinstance(x.kernel, GpuRecipe)):
+            alignments = [math.gcd(WIDEST, place.offset) for place in places[launch]]
             name = names[launch] = "k" + digest(f"{self.limits} {alignments} {launch.kernel.key}")
             if name not in loaded:
                 missing[name] = (launch.kernel, name, self.dialect, alignments)
@@ -87,13 +110,31 @@ class GpuBackend(Backend):
         with ThreadPoolExecutor(self._compilers) as compilers:
             for batch, program in zip(batches, compilers.map(self.compile, texts)):
                 loaded.update(dict.fromkeys(batch, program))
-        return {launch: (loaded[name], name) for launch, name in names.items()}
+        return {launch: Function(loaded[name], name) for launch, name in names.items()}
 
-    def out_of_memory(self, wanted: str) -> RunError:
-        return RunError(
-            f"{self.name} ({self.description}) has no memory left for {wanted}. Close other programs "
-            "that use it, or lower train.micro_batch, train.batch_size or data.size."
-        )
+    @abstractmethod
+    def read_into(self, data: Bytes, address: Address) -> None: ...
+
+    def read(self, address: Address, nbytes: int) -> Bytes:
+        data = np.empty(nbytes, np.uint8)
+        self.read_into(data, address)
+        return data
+
+    @abstractmethod
+    def lacks_memory(self, failure: Any) -> bool: ...
+
+    @contextlib.contextmanager
+    def reporting(self, wanted: str = "this job") -> Iterator[None]:
+        """Surrounds every call to the driver, and turns its failures into messages."""
+        try:
+            yield
+        except self.failures as failure:
+            shortage = (
+                f"has no memory left for {wanted}. Close other programs that use it, or lower "
+                "train.micro_batch, train.batch_size or data.size."
+            )
+            problem = shortage if self.lacks_memory(failure) else f"failed: {failure}"
+            raise RunError(f"{self.name} ({self.description}) {problem}") from failure
 
 
 def prefers_direct(conv: Conv) -> bool:

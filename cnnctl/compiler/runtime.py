@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from cnnctl.backends.base import Address, Backend, Bytes, Executable, Launch
 from cnnctl.compiler.plan import Plan
+from cnnctl.graph.dtypes import DType
 from cnnctl.graph.tensor import Tensor
 
 Linker = Callable[[Sequence[Launch], Callable[[Tensor], Address]], Executable]
@@ -56,11 +57,18 @@ class Runtime:
     def read(self, tensor: Tensor) -> NDArray[Any]:
         return (
             self.backend.read(self.address(tensor), tensor.nbytes)
-            .view(tensor.dtype.name)
+            .view(host_type(tensor.dtype))
             .reshape(tensor.shape)
         )
 
 
+def host_type(dtype: DType) -> str:
+    """NumPy's name for it. Learning bfloat16 takes NumPy most of a second, and few commands need it."""
+    if dtype is DType.bfloat16:
+        import ml_dtypes  # noqa: F401
+    return dtype.name
+
+
 def _as_bytes(tensor: Tensor, values: ArrayLike) -> Bytes:
-    array = np.ascontiguousarray(np.broadcast_to(values, tensor.shape), tensor.dtype.name)
+    array = np.ascontiguousarray(np.broadcast_to(values, tensor.shape), host_type(tensor.dtype))
     return array.reshape(-1).view(np.uint8)

@@ -17,7 +17,7 @@ from cnnctl.backends.base import Algorithm, Backend, Executable, Launch, Unsuppo
 from cnnctl.compiler.plan import Plan
 from cnnctl.compiler.pool import lifetimes, pack, side_by_side
 from cnnctl.compiler.renaming import renamed, twin
-from cnnctl.compiler.runtime import Runtime
+from cnnctl.compiler.runtime import Runtime, host_type
 from cnnctl.graph.dtypes import DType, is_float
 from cnnctl.graph.expr import walk
 from cnnctl.graph.ops import Conv
@@ -141,7 +141,7 @@ def _random(tensor: Tensor, conv: Conv, place: int) -> NDArray[Any]:
         noise = noise / math.sqrt(math.prod(tensor.shape[:3]))
     elif tensor.size == max(tensor.shape, default=1):
         noise = 1 + np.tanh(noise) / 2
-    return np.resize(noise.astype(tensor.dtype.name), tensor.shape)
+    return np.resize(noise.astype(host_type(tensor.dtype)), tensor.shape)
 
 
 @functools.cache

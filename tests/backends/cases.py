@@ -2,6 +2,7 @@
 
 import math
 
+import ml_dtypes  # noqa: F401 - teaches NumPy the name "bfloat16"
 import numpy as np
 
 from cnnctl.backends.base import Address, Unsupported

@@ -32,7 +32,7 @@ class Compiler(GpuBackend):
     """Lowers as CUDA does, with cuDNN and without, and goes no further than machine code."""
 
     dialect, kernels_per_program, precisions = CUDA, 32, DTYPES
-    allocate = link = read = write = None
+    allocate = bind = executable = lacks_memory = read_into = write = None
 
     def __init__(self, capability=90):
         super().__init__("nvrtc", capability, "no card", Limits(), 1)
@@ -49,7 +49,7 @@ class Compiler(GpuBackend):
         return super().lower_conv(conv, algorithm) + [x for op in before + after for x in self.lower_map(op)]
 
     def assert_compiles(self, launches):
-        programs = self.programs(launches, lambda tensor: Address(None, tensor.byte_offset))
+        programs = self.functions({x: [Address(None, t.byte_offset) for t in x.tensors] for x in launches})
         assert programs.keys() == set(launches) != set()
         assert all(code.startswith(b"\x7fELF") and name.encode() in code for code, name in programs.values())
 

@@ -75,6 +75,7 @@ def test_cards_are_listed_and_auto_takes_the_first_usable(machine):
     machine(nvidia_driver([61, 90]), installed=13)
     old, new = (device for device in list_devices() if device.name.startswith("cuda"))
     assert (old.name, new) == ("cuda", devices.Device("cuda:1", "Model X")) and "cuda12" in old.problem
+    assert old.description == "Model X, too old for cuDNN"
     assert devices.automatic_choice() == "cuda:1"
     with pytest.raises(InputError, match="There is no cuda:2"):
         open_backend("cuda:2")

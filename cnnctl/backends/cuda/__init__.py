@@ -1,1 +1,1 @@
-"""NVIDIA cards. Only `backend` and `plans` need one: the rest runs, and is tested, anywhere."""
+"""NVIDIA cards, through CuPy and cuDNN. `driver`, `nvrtc` and `staging` need neither."""

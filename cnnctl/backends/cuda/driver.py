@@ -16,6 +16,7 @@ PCI_DEVICES = Path("/sys/bus/pci/devices")
 STUB_LIBRARY, NO_DEVICE = 34, 100  # CUresult
 MAJOR, MINOR = 75, 76  # CUdevice_attribute, of the compute capability
 OLDEST = {12: (525, 50), 13: (580, 75)}  # the driver and compute capability that each CUDA needs
+OLDEST_FOR_CUDNN = 75  # compute capability, since cuDNN 9.11
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,9 @@ def _card(driver: CDLL, number: int) -> Card:
     driver.cuDeviceGetName(name, len(name), device)
     major, minor = (_asked(driver, "cuDeviceGetAttribute", part, device) for part in (MAJOR, MINOR))
     newest = _asked(driver, "cuDriverGetVersion") // 1000
-    return Card(name.value.decode(), objection(newest, 10 * major + minor, installed_cuda()))
+    capability = 10 * major + minor
+    description = name.value.decode() + ", too old for cuDNN" * (capability < OLDEST_FOR_CUDNN)
+    return Card(description, objection(newest, capability, installed_cuda()))
 
 
 def installed_cuda() -> int | None:
@@ -71,6 +74,15 @@ def installed_cuda() -> int | None:
         if all(any(distributions(name=name)) for name in (f"cupy-cuda{cuda}x", "cuda-bindings")):
             return cuda
     return None
+
+
+def broken_cudnn(cause: Exception) -> str:
+    install = install_command(f"cuda{installed_cuda() or min(OLDEST)}")
+    return (
+        f"cuDNN does not work, and convolutions would be many times slower without it: {cause}\n"
+        f"Take any other cuDNN out of the library path, and run {install}\n"
+        "Or set device=opencl or device=cpu."
+    )
 
 
 def objection(newest: int, capability: int, installed: int | None) -> str | None:

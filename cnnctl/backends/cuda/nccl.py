@@ -33,7 +33,7 @@ class Nccl:
     ) -> None:
         name = broadcast(nccl.get_unique_id() if rank == 0 else None)
         self._backend = backend
-        with backend.current():
+        with backend.reporting():
             self._communicator = nccl.NcclCommunicator(workers, name, rank)
             self._stream = cupy.cuda.Stream(non_blocking=True)
 
@@ -46,8 +46,8 @@ class Nccl:
         }
         return self._backend.link([calls.get(launch, launch) for launch in launches], address)
 
-    def _queue(self, exchange: Exchange, *pointers: int) -> None:
-        step, own, communicator = self._backend.stream, self._stream, self._communicator
+    def _queue(self, exchange: Exchange, step: Any, *pointers: int) -> None:
+        own, communicator = self._stream, self._communicator
         calls = [communicator.send] * len(exchange.sends) + [communicator.recv] * len(exchange.receives)
         own.wait_event(step.record())
         nccl.groupStart()

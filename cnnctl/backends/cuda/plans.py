@@ -3,21 +3,32 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import cudnn
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from cnnctl.backends.base import Algorithm, Unsupported
+from cnnctl.backends.cuda.driver import broken_cudnn
 from cnnctl.backends.cuda.staging import Problem
-from cnnctl.errors import RunError
+from cnnctl.errors import InputError, RunError
 from cnnctl.graph.dtypes import DType
+from cnnctl.graph.ops import Geometry
 
 PREFIX = "cudnn_"
-MOST_PLANS = {True: 12, False: 4}  # with tensor cores, and without
+LIBRARIES = ("cudart", "cublasLt", "nvrtc")  # that cuDNN opens by name. Without the second it aborts
+HEURISTICS = [cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK]
+MATH_TYPES = {
+    DType.float16: ("tensor_core", "fma"),
+    DType.bfloat16: ("tensor_core", "fma"),
+    DType.float32: ("fma", "tensor_core_converted"),  # tensor cores round it to TF32
+    DType.float64: (),
+}
+MOST_PLANS = {"tensor_core": 12, "tensor_core_converted": 8, "fma": 4}
+ORDINARY = Problem("forward", Geometry(8, (8, 8), 8, 8, (3, 3)), DType.float32)
 LARGEST_WORKSPACE = 1 << 30
 TYPES = {
     DType.float16: cudnn.data_type.HALF,
@@ -43,36 +54,44 @@ class Plan:
     handle: Any
     workspace_bytes: int
 
-    def run(self, *pointers: int) -> None:
+    def run(self, stream: Any, *pointers: int) -> None:
         places = dict(zip(self.tensors, pointers))
         try:
+            cudnn.set_stream(handle=self.handle, stream=stream.ptr)
             self.graph.execute_plan_at_index(places, pointers[3], self.index, handle=self.handle)
         except DECLINED as error:
             raise RunError(f"cuDNN failed: {error}") from error
 
 
-class Planner:
-    """For the current device, and one stream."""
+class Cudnn:
+    """For the current device."""
 
-    def __init__(self, stream: int) -> None:
-        load_nvidia_dynamic_lib("cudart")  # cuDNN's front end does not look for it in pip's folders
+    def __init__(self) -> None:
+        for library in LIBRARIES:
+            load_nvidia_dynamic_lib(library)
         self.version = f"cuDNN {cudnn.backend_version()}"
         self._handle = cudnn.create_handle()
-        cudnn.set_stream(handle=self._handle, stream=stream)
         self._suggested: dict[Problem, list[Algorithm]] = {}
         self._plans: dict[tuple[Problem, Algorithm], Plan] = {}
 
     def algorithms(self, problem: Problem) -> list[Algorithm]:
-        """Those that could be built, in cuDNN's order. Tensor cores would round float32 inputs."""
+        """Those that could be built, in cuDNN's order."""
         if problem not in self._suggested:
-            kinds = {DType.float64: (), DType.float32: (False,)}.get(problem.dtype, (True, False))
-            found = [
-                a
-                for cores in kinds
-                for a in itertools.islice(self._suggest(problem, cores), MOST_PLANS[cores])
-            ]
+            kinds = MATH_TYPES[problem.dtype]
+            found = [a for kind in kinds for a in islice(self._suggest(problem, kind), MOST_PLANS[kind])]
+            if kinds and not found:
+                self._require_engines()
             self._suggested[problem] = found
         return self._suggested[problem]
+
+    def _require_engines(self) -> None:
+        """They load late, and a cuDNN that cannot load them merely declines everything."""
+        try:
+            graph, _ = self._graph(ORDINARY)
+            graph.create_execution_plans(HEURISTICS)
+            graph.build_plans()
+        except DECLINED as error:
+            raise InputError(broken_cudnn(error)) from error
 
     def plan(self, problem: Problem, algorithm: Algorithm) -> Plan:
         if (problem, algorithm) not in self._plans:
@@ -80,7 +99,7 @@ class Planner:
                 graph, tensors = self._graph(problem)
                 knobs = {cudnn.knob_type.__members__[name.upper()]: value for name, value in algorithm.knobs}
                 graph.create_execution_plan(int(algorithm.name.removeprefix(PREFIX)), knobs)
-                _restrict(graph, algorithm.math_type == "tensor_core")
+                _restrict(graph, algorithm.math_type)
                 self._plans[problem, algorithm] = self._built(
                     graph, graph.get_execution_plan_count() - 1, tensors
                 )
@@ -88,26 +107,20 @@ class Planner:
                 raise Unsupported(f"cuDNN declines: {error}") from error
         return self._plans[problem, algorithm]
 
-    def _suggest(self, problem: Problem, tensor_cores: bool) -> Iterator[Algorithm]:
+    def _suggest(self, problem: Problem, math_type: str) -> Iterator[Algorithm]:
         try:
             graph, tensors = self._graph(problem)
-            graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
-            _restrict(graph, tensor_cores)
-            graph.check_support()
+            graph.create_execution_plans(HEURISTICS)
+            _restrict(graph, math_type)
         except DECLINED:
             return
-        seen = set()
         for index in range(graph.get_execution_plan_count()):
             with contextlib.suppress(*DECLINED):  # which includes the plans that were just deselected
                 engine, knobs = graph.get_engine_and_knobs_at_index(index)
                 named = tuple(sorted((knob.name.lower(), value) for knob, value in knobs.items()))
-                algorithm = Algorithm(
-                    f"{PREFIX}{engine}", named, True, "tensor_core" if tensor_cores else "fma"
-                )
-                if algorithm not in seen:
-                    seen.add(algorithm)
-                    self._plans[problem, algorithm] = self._built(graph, index, tensors)
-                    yield algorithm
+                algorithm = Algorithm(f"{PREFIX}{engine}", named, True, math_type)
+                self._plans[problem, algorithm] = self._built(graph, index, tensors)
+                yield algorithm
 
     def _built(self, graph: Any, index: int, tensors: Sequence[Any]) -> Plan:
         graph.build_plan_at_index(index)
@@ -137,10 +150,12 @@ class Planner:
         return graph, [*operands.values(), out]
 
 
-def _restrict(graph: Any, tensor_cores: bool) -> None:
+def _restrict(graph: Any, math_type: str) -> None:
     """To the plans that are what their Algorithm says. Any other then refuses to be built."""
-    graph.deselect_numeric_notes([NOTE.NONDETERMINISTIC, NOTE.DOWN_CONVERT_INPUTS])
-    (graph.select_numeric_notes if tensor_cores else graph.deselect_numeric_notes)([NOTE.TENSOR_CORE])
+    graph.deselect_numeric_notes([NOTE.NONDETERMINISTIC, NOTE.REDUCED_PRECISION_REDUCTION])
+    if math_type != "tensor_core_converted":
+        graph.deselect_numeric_notes([NOTE.DOWN_CONVERT_INPUTS])
+    (graph.deselect_numeric_notes if math_type == "fma" else graph.select_numeric_notes)([NOTE.TENSOR_CORE])
 
 
 def _channels_last(shape: Sequence[int]) -> dict[str, list[int]]:
