@@ -32,7 +32,7 @@ def random_geometry(rng):
     def pair(*options):
         return rng.choice(options), rng.choice(options)
 
-    kernel, dilation = pair(1, 2, 3, 3, 3, 5), pair(1, 1, 1, 1, 2)
+    kernel, dilation = pair(1, 2, 3, 3, 3, 5, 9), pair(1, 1, 1, 2, 5)
     size = tuple(d * (k - 1) + rng.randint(1, 14) for k, d in zip(kernel, dilation))
     groups, channels = rng.choice([(1, pair(1, 3, 10, 16, 50, 70)), (3, pair(4, 5, 17)), (19, (1, 1))])
     padded = (kernel, pair(1, 1, 1, 2, 3), pair(0, 1, 2), dilation, groups)
@@ -58,6 +58,22 @@ def test_random_convolutions_at_each_vector_width(seed):
     backend = CpuBackend(threads=5, target=list(TARGETS.values())[seed % 4])
     conv, algorithm = random_case(seed, backend)
     assert cases.check(backend, conv, DType.float32, [algorithm])
+
+
+@pytest.mark.parametrize("kind", cases.PASSES)
+@pytest.mark.parametrize(
+    ("geometry", "name"),
+    [
+        (Geometry(3, (23, 17), 16, 24, (3, 3), padding=(5, 1), dilation=(5, 3)), "winograd"),
+        (Geometry(2, (1, 90), 16, 24, (1, 15), padding=(0, 7)), "winograd"),
+        (Geometry(2, (14, 15), 12, 12, (13, 13), padding=(6, 6), groups=12), "depthwise"),
+    ],
+    ids=["dilated", "long", "large depthwise"],
+)
+def test_wide_windows_get_a_fast_algorithm(geometry, name, kind):
+    backend, conv = CpuBackend(), cases.convolution(kind, geometry, DType.float32, fused=True)
+    first = backend.algorithms(conv)[0]
+    assert first.name.startswith(name) and cases.check(backend, conv, DType.float32, [first])
 
 
 @pytest.mark.parametrize("seed", range(16))
@@ -149,6 +165,7 @@ def test_a_damaged_or_unwritable_cache_does_no_harm(tmp_path, monkeypatch):
         (Algorithm("fft"), "algorithms are direct"),
         (Algorithm("depthwise"), "one filter per channel"),
         (Algorithm("direct", (("cells", 9), ("colour", 1))), "no knob colour"),
+        (Algorithm("winograd_4x4", (("cells", 9), ("rows", 8))), "larger tile"),
     ],
 )
 def test_unsupported_algorithms_say_why(algorithm, cause):

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from cnnctl.graph.expr import Expr
 from cnnctl.graph.ops import Pair
 from cnnctl.graph.tensor import Shape, unravel
-from cnnctl.kernels.cpu.slides import Slide
+from cnnctl.kernels.cpu.slides import Slides
 from cnnctl.kernels.language import Kernel
 from cnnctl.kernels.sizes import ceil_div
 
@@ -49,9 +49,7 @@ class Boxes:
 
 
 @functools.cache
-def cut(
-    cells: Shape, limit: int, slides: tuple[Slide, Slide], tile: Pair, staging: float, run: float
-) -> Boxes:
+def cut(cells: Shape, limit: int, slides: Slides, tile: Pair, staging: float, run: float) -> Boxes:
     """The boxes of at most `limit` cells that cost least. Here a cell is a `tile` of the slides' cells.
 
     In units of a cell's cost, `staging` is a staged pixel's and `run` that of a break in a row of cells.

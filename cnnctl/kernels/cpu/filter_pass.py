@@ -65,9 +65,9 @@ class FilterPass(ConvTemplate):
         results = Channels(self.results, j * self.block, self.block)
         for place, box in self.boxes.of_share(k, share, self.shares):
             work = self.staged(args, box, sources, results)
-            work.result.stage(args, formula, self.result_shape, self.result_corner(box))
+            work.result.stage(args, formula, self.result_shape, self.result_site(box))
             if self.boxes.count > self.shares:
-                following = self.result_corner(box + 1)
+                following = self.result_site(box + 1)
                 work.result.announce(work.product.ahead, streamed([formula], self.result_shape), following)
             self.core(work, args.element(self.parts, (share, 0, 0, sources.start, results.start)), place > 0)
         return k

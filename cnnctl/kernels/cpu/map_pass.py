@@ -54,9 +54,9 @@ class MapPass(ConvTemplate):
         for _, box in self.boxes.of_share(k, share, self.shares):
             work = self.staged(args, box, Channels(self.sources, as_index(0), self.sources), results)
             drained = streamed(epilogue.formulas, epilogue.shape) + written
-            work.result.announce(work.product.ahead, drained, self.result_corner(box))
+            work.result.announce(work.product.ahead, drained, self.result_site(box))
             self.core(work)
-            work.result.drain(args, epilogue, self.result_corner(box), totals)
+            work.result.drain(args, epilogue, self.result_site(box), totals)
         for c, lanes in results.pieces(k, self.lanes):
             totals.write(c, (share, 0, 0, results.start + c), lanes)
         return k

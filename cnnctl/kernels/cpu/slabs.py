@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from cnnctl.graph.dtypes import DType
-from cnnctl.graph.expr import Expr, Value
+from cnnctl.graph.expr import NEVER, Expr, Value
 from cnnctl.graph.ops import Map, Pair
 from cnnctl.graph.tensor import Shape, Tensor, flat_offset
 from cnnctl.kernels.cpu.lattice import Lattice
@@ -43,6 +43,29 @@ class Channels:
         return self.length == self.total
 
 
+@dataclass(frozen=True)
+class Site:
+    """Where a slab's pixels lie in a feature map. Its images count each of a weave's maps as one."""
+
+    corner: Sequence[Expr]
+    pitch: Pair
+    weave: Pair
+
+    @property
+    def is_woven(self) -> bool:
+        return self.weave != (1, 1)
+
+    def pixel(self, local: Sequence[Expr]) -> list[Expr]:
+        image, y, x = (start + i * step for start, i, step in zip(self.corner, local, (1, *self.pitch)))
+        rows, columns = self.weave
+        return [image // (rows * columns), y + image // columns % rows, x + image % columns]
+
+
+def _inside(pixel: Sequence[Expr], shape: Shape) -> Expr:
+    n, y, x = ((i >= 0) & (i < size) for i, size in zip(pixel, shape))
+    return n & y & x
+
+
 class Slab:
     """`extent` (images, rows, columns) pixels of some channels."""
 
@@ -62,38 +85,38 @@ class Slab:
         strides = (height * width, steps[0] * width, steps[1])
         return Lattice(start, cells, [stride * self.stride for stride in strides])
 
-    def announce(
-        self, ahead: Lookahead, tensors: Sequence[Tensor], origin: Sequence[Expr], pitch: Pair = (1, 1)
-    ) -> None:
-        """Ask for the part of some tensors that this slab will stand for."""
-        ahead.want(tensors, [*origin, self.channels.start], (*self.extent, self.channels.length), pitch)
+    def announce(self, ahead: Lookahead, tensors: Sequence[Tensor], site: Site) -> None:
+        """Ask for the part of some tensors that this slab will stand for, if that is evenly spaced."""
+        if not site.is_woven:
+            origin, extent = [*site.corner, self.channels.start], (*self.extent, self.channels.length)
+            ahead.want(tensors, origin, extent, site.pitch)
 
-    def stage(
-        self, args: Arguments, formula: Expr, shape: Shape, origin: Sequence[Expr], pitch: Pair = (1, 1)
-    ) -> None:
+    def stage(self, args: Arguments, formula: Expr, shape: Shape, site: Site) -> None:
         """Fill with a formula over `shape`, and with zeros outside it."""
         k, channels = self.k, self.channels
         with k.routine(), nest(k, self.extent) as local:
-            pixel = [start + i * step for start, i, step in zip(origin, local, (1, *pitch))]
-            n, y, x = ((i >= 0) & (i < size) for i, size in zip(pixel, shape))
-            with k.when(n & y & x):
+            pixel = site.pixel(local)
+            with k.when(_inside(pixel, shape)):
                 whole = segments(k, [formula], 3, channels.total, self.lanes)
                 for c, lanes in whole if channels.is_whole else channels.pieces(k, self.lanes):
                     (value,) = args.evaluate(
                         [formula], [*pixel, channels.start + c], lanes=lanes, width=self.lanes
                     )
                     k.store(self.at(*local) + c, resized(value, max(lanes, self.unit)))
-            with k.when(~(n & y & x)):
+            with k.when(~_inside(pixel, shape)):
                 for c, lanes in channels.pieces(k, self.lanes):
                     k.store(self.at(*local) + c, 0, max(lanes, self.unit))
 
-    def drain(self, args: Arguments, epilogue: Map, origin: Sequence[Expr], totals: Totals) -> None:
+    def drain(self, args: Arguments, epilogue: Map, site: Site, totals: Totals) -> None:
         """Run the epilogue on the part that lies inside its shape."""
-        k, channels = self.k, self.channels
-        with k.routine(), nest(k, list(map(clipped, self.extent, origin, epilogue.shape))) as local:
-            pixel = [start + i for start, i in zip(origin, local)]
-            whole = sweep(k, epilogue, 3, channels.total, self.lanes)
-            for c, lanes in whole if channels.is_whole else channels.pieces(k, self.lanes):
-                result = k.load(self.at(*local) + c, self.lanes)
-                values = write_stores(args, epilogue, [*pixel, channels.start + c], lanes, self.lanes, result)
-                totals.add(c, values, self.lanes)
+        k, channels, shape = self.k, self.channels, epilogue.shape
+        extent = self.extent if site.is_woven else list(map(clipped, self.extent, site.corner, shape))
+        with k.routine(), nest(k, extent) as local:
+            pixel = site.pixel(local)
+            with k.when(_inside(pixel, shape) if site.is_woven else ~NEVER):
+                whole = sweep(k, epilogue, 3, channels.total, self.lanes)
+                for c, lanes in whole if channels.is_whole else channels.pieces(k, self.lanes):
+                    position, result = [*pixel, channels.start + c], k.load(self.at(*local) + c, self.lanes)
+                    totals.add(
+                        c, write_stores(args, epilogue, position, lanes, self.lanes, result), self.lanes
+                    )

@@ -6,6 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from cnnctl.graph.expr import Expr
 from cnnctl.graph.ops import Conv, Map, Pair
@@ -15,8 +16,8 @@ from cnnctl.kernels.cpu.lookahead import Lookahead, streamed
 from cnnctl.kernels.cpu.loops import pieces
 from cnnctl.kernels.cpu.maps import map_recipes
 from cnnctl.kernels.cpu.product import Product, tile_rows
-from cnnctl.kernels.cpu.slabs import Channels, Slab
-from cnnctl.kernels.cpu.slides import slides
+from cnnctl.kernels.cpu.slabs import Channels, Site, Slab
+from cnnctl.kernels.cpu.slides import cell_grid, slides
 from cnnctl.kernels.cpu.target import Target
 from cnnctl.kernels.formulas import Arguments
 from cnnctl.kernels.language import Kernel
@@ -58,6 +59,7 @@ class ConvTemplate(ABC):
     The source and the result are the maps on either side of the slides. The filter gradient reads both.
     """
 
+    woven: ClassVar[bool] = False  # see Slide
     shares: int
     block: int  # result channels
 
@@ -65,14 +67,15 @@ class ConvTemplate(ABC):
         self.conv, self.target, self.threads, self.knobs = conv, target, threads, knobs
         self.dtype, self.lanes, self.groups = conv.dtype, target.lanes(conv.dtype), conv.geometry.groups
         self.panel = knobs.vectors * self.lanes
-        self.slides, self.tile = slides(conv), (knobs.rows, knobs.columns)
+        self.slides, self.tile = slides(conv, self.woven), (knobs.rows, knobs.columns)
+        self.weave: Pair = (self.slides[0].weave, self.slides[1].weave)
         shapes = conv.geometry.shapes(conv.kind)
         self.source_shape, self.result_shape = shapes[0], shapes[1 if conv.kind == "backward_filter" else 2]
         self.sources, self.results = self.source_shape[3], self.result_shape[3]
         # From one cell to the next, in staged pixels and in result pixels.
         self.steps: Pair = (knobs.rows * self.slides[0].step, knobs.columns * self.slides[1].step)
         self.yields: Pair = (knobs.rows * self.slides[0].phases, knobs.columns * self.slides[1].phases)
-        cells = (self.result_shape[0], *map(ceil_div, self.result_shape[1:3], self.yields))
+        cells = cell_grid(conv, self.slides, self.tile)
         flops = 2 * self.planes * self.sources // self.groups * self.results
         per_cell = flops + 2 * STAGING_FLOPS * math.prod(self.yields) * self.results
         costs = (
@@ -122,12 +125,15 @@ class ConvTemplate(ABC):
             return work.result.channels.pieces(work.k, self.panel)
         return pieces(work.k, self.results // self.groups, self.panel)
 
-    def source_corner(self, box: Expr) -> list[Expr]:
-        image, *cell = self.boxes.corner(box)
-        return [image, *(i * step * s.pitch + s.first for i, step, s in zip(cell, self.steps, self.slides))]
+    def source_site(self, box: Expr) -> Site:
+        (image, *cell), (rows, columns) = self.boxes.corner(box), self.slides
+        corner = (i * step * s.pitch + s.first for i, step, s in zip(cell, self.steps, self.slides))
+        return Site([image, *corner], (rows.pitch, columns.pitch), self.weave)
 
-    def result_corner(self, box: Expr) -> list[Expr]:
-        return [i * m for i, m in zip(self.boxes.corner(box), (1, *self.yields))]
+    def result_site(self, box: Expr) -> Site:
+        image, *cell = self.boxes.corner(box)
+        corner = (i * (count * pitch) for i, count, pitch in zip(cell, self.yields, self.weave))
+        return Site([image, *corner], self.weave, self.weave)
 
     def staged(self, args: Arguments, box: Expr, sources: Channels, results: Channels) -> Work:
         """With the source slab filled."""
@@ -136,11 +142,11 @@ class ConvTemplate(ABC):
         source = Slab(k, (images, *spans), sources, self.dtype, self.lanes)
         sizes = (n * m for n, m in zip(sides, self.yields))
         result = Slab(k, (images, *sizes), results, self.dtype, self.lanes)
-        formula, pitch = self.conv.operands[0], (self.slides[0].pitch, self.slides[1].pitch)
-        source.stage(args, formula, self.source_shape, self.source_corner(box), pitch)
+        formula = self.conv.operands[0]
+        source.stage(args, formula, self.source_shape, self.source_site(box))
         ahead = Lookahead(args, self._product_steps(sources.length))
         if self.boxes.count > self.shares:
-            source.announce(ahead, streamed([formula], self.source_shape), self.source_corner(box + 1), pitch)
+            source.announce(ahead, streamed([formula], self.source_shape), self.source_site(box + 1))
         return Work(k, args, source, result, Product(k, self.target, self.dtype, self.knobs.vectors, ahead))
 
     def _product_steps(self, sources: int) -> int:

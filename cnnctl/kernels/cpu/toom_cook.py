@@ -7,7 +7,6 @@ come from evaluating polynomials at a few points and at infinity.
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -41,8 +40,13 @@ class Scheme:
 
 
 @functools.cache
-def largest_tile(slide: Slide) -> int:
-    return max(POINTS) + 1 - max(len(strand) for strand in _strands(slide).values())
+def longest_strand(slide: Slide) -> int:
+    return max(map(len, _strands(slide).values()))
+
+
+def most_taps(cells: int) -> int:
+    """That one correlation takes, for a tile of so many cells."""
+    return max(POINTS) + 1 - cells
 
 
 def products(slides: Sequence[Slide], tile: Sequence[int]) -> int:
@@ -53,17 +57,16 @@ def products(slides: Sequence[Slide], tile: Sequence[int]) -> int:
 def scheme(slide: Slide, cells: int) -> Scheme:
     """For a tile of so many cells, as a sum of plain correlations.
 
-    A stride splits the taps into strands. A dilation, which must come without one, interleaves the cells.
+    A stride splits the taps into strands, and a strand that is too long for the tile is cut into runs.
     """
     sources, filters, results = [], [], []
-    weave = slide.dilation if slide.kernel > 1 else 1
-    for ((phase, _), strand), first in itertools.product(_strands(slide).items(), range(min(weave, cells))):
-        own = np.arange(first, cells, weave)
-        plain = _correlation(len(own), len(strand))
-        window = strand[0][0] + slide.step * (first + weave * np.arange(len(own) + len(strand) - 1))
-        sources.append(plain.sources @ np.eye(slide.span(cells))[window])
-        filters.append(plain.filters @ np.eye(slide.kernel)[[tap for _, tap in strand]])
-        results.append(np.eye(cells * slide.phases)[:, own * slide.phases + phase] @ plain.results)
+    for (phase, _), strand in _strands(slide).items():
+        for run in np.array_split(strand, math.ceil(len(strand) / most_taps(cells))):
+            (pixels, taps), plain = run.T, _correlation(cells, len(run))
+            window = pixels[0] + slide.step * np.arange(cells + len(run) - 1)
+            sources.append(plain.sources @ np.eye(slide.span(cells))[window])
+            filters.append(plain.filters @ np.eye(slide.kernel)[taps])
+            results.append(np.eye(cells * slide.phases)[:, phase :: slide.phases] @ plain.results)
     return Scheme(np.vstack(sources), np.vstack(filters), np.hstack(results))
 
 

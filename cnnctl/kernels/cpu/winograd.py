@@ -44,6 +44,8 @@ def _pixels(slab: Slab, corner: Pointer) -> Place:
 class _Tiled(ConvTemplate):
     """A cell is a tile."""
 
+    woven = True
+
     @property
     def planes(self) -> int:
         return products(self.slides, self.tile)
