@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+from cnnctl.errors import InputError
 from cnnctl.graph.builder import Graph
 from cnnctl.graph.expr import const
 from cnnctl.graph.tensor import Tensor
@@ -17,13 +18,20 @@ def gradients(graph: Graph, loss: Tensor, wanted: Collection[Tensor]) -> dict[Te
     rules = list(graph.rules)
     varying = set(wanted)
     for rule in rules:
-        if not varying.isdisjoint(rule.inputs):
+        if not varying.isdisjoint([*rule.inputs, *rule.beyond]):
             varying.update(rule.outputs)
 
     found = {loss: _filled(graph, loss, 1)}
     for rule in reversed(rules):
         incoming = [found.pop(output, None) for output in rule.outputs]
-        if varying.isdisjoint(rule.inputs) or all(gradient is None for gradient in incoming):
+        if all(gradient is None for gradient in incoming):
+            continue
+        if not varying.isdisjoint(rule.beyond):
+            raise InputError(
+                f"{rule.layer} loads from other positions than the one it computes, so its gradient cannot "
+                "be derived. Give it one with Graph.differentiate_as, or none with stop_gradient."
+            )
+        if varying.isdisjoint(rule.inputs):
             continue
         with graph.within(rule.layer):
             for x, part in zip(rule.inputs, rule.backward(*incoming)):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -39,6 +40,7 @@ class Rule:
     outputs: Sequence[Tensor]
     backward: Callable[..., Sequence[Tensor | None]]
     layer: str
+    beyond: Sequence[Tensor] = ()  # what the outputs also depend on, but `backward` has no gradient for
 
 
 class Graph:
@@ -118,9 +120,11 @@ class Graph:
     def _record(self, shape: Shape, store: Store) -> Tensor:
         self.ops.append(Map(shape, (store,), self.layer))
         if store.reduce != "max" and is_float(store.target.dtype):
-            loads = (e for e in walk([store.value], skip=lambda e: not is_float(e.dtype)) if e.op == "load")
-            inputs = list(dict.fromkeys(load.attr for load in loads if load is _aligned(load.attr, shape)))
-            self.differentiate_as(inputs, [store.target], lambda dy: self._backward(shape, store, inputs, dy))
+            loads = [e for e in walk([store.value], skip=_is_constant) if e.op == "load"]
+            inputs = [load.attr for load in loads if load is _aligned(load.attr, shape)]
+            beyond = [load.attr for load in loads if load is not _aligned(load.attr, shape)]
+            backward = functools.partial(self._backward, shape, store, inputs)
+            self.rules.append(Rule(inputs, [store.target], backward, self.layer, beyond))
         return store.target
 
     def _backward(self, shape: Shape, store: Store, inputs: list[Tensor], dy: Tensor) -> list[Tensor | None]:
@@ -148,6 +152,11 @@ class Graph:
 
     def _scaled(self, x: Tensor, factor: Expr) -> Tensor:
         return x if factor.is_const(1) else self.compute(x.shape, lambda *i: x.at(*i) * factor, x.dtype)
+
+
+def _is_constant(expr: Expr) -> bool:
+    """To differentiation."""
+    return not is_float(expr.dtype) or expr.op in ("detach", "floor")
 
 
 def _factored(term: Expr, x: Tensor, shape: Shape) -> tuple[Expr, Expr]:
