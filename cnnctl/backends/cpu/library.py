@@ -12,10 +12,11 @@ from dataclasses import dataclass
 import llvmlite.binding as llvm
 
 from cnnctl.backends.cpu.codegen import compile_object, target_machine
-from cnnctl.backends.kernel_cache import digest, recall, remember
+from cnnctl.backends.kernel_cache import digest, recall, remember, remembered
 from cnnctl.backends.processes import process_pool
 from cnnctl.errors import RunError
 from cnnctl.kernels.cpu.target import Target
+from cnnctl.kernels.language import Kernel
 from cnnctl.kernels.llvm import print_llvm, scratch_layout
 from cnnctl.kernels.recipe import Recipe
 
@@ -38,22 +39,29 @@ class Library:
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine(target))
         self._loaded: dict[str, Native] = {}
         self._scratch: dict[str, int] = {}
+        self._traced: dict[str, Kernel] = {}  # for their scratch bytes, and not yet compiled
 
     def name(self, key: str) -> str:
         return "k" + digest(f"{self.target} {key}")
 
     def scratch_bytes(self, recipe: Recipe) -> int:
-        """Known without compiling."""
+        """Known without compiling. Kept on disk, as `check` asks it of kernels that may never run."""
         name = self.name(recipe.key)
+
+        def measure() -> bytes:
+            self._traced[name] = recipe.trace()
+            return b"%d" % scratch_layout(self._traced[name])[1]
+
+        if name in self._loaded:
+            return self._loaded[name].scratch_bytes
         if name not in self._scratch:
-            entry = recall(name)
-            self._scratch[name] = HEADER.unpack_from(entry)[1] if entry else scratch_layout(recipe.trace())[1]
+            self._scratch[name] = int(remembered(f"{name} scratch", measure))
         return self._scratch[name]
 
     def kernels(self, recipes: Sequence[Recipe], processes: int) -> list[Native]:
         names = [self.name(recipe.key) for recipe in recipes]
         self._load(
-            {name: functools.partial(_source, recipe, name) for name, recipe in zip(names, recipes)},
+            {name: functools.partial(self._source, recipe, name) for name, recipe in zip(names, recipes)},
             processes,
         )
         return [self._loaded[name] for name in names]
@@ -63,6 +71,10 @@ class Library:
         name = self.name(key)
         self._load({name: lambda: (HEADER.pack(0, 0), source(name))}, 1)
         return self._loaded[name].address
+
+    def _source(self, recipe: Recipe, name: str) -> tuple[bytes, str]:
+        kernel = self._traced.pop(name, None) or recipe.trace()
+        return HEADER.pack(kernel.groups, scratch_layout(kernel)[1]), print_llvm(kernel, name)
 
     def _load(self, sources: dict[str, Callable[[], tuple[bytes, str]]], processes: int) -> None:
         entries = {name: recall(name) for name in sources if name not in self._loaded}
@@ -99,8 +111,3 @@ def _compilers(processes: int) -> Iterator[Callable[[str, Target], Future[bytes]
             yield submit
     except BrokenExecutor:
         raise RunError("a process that compiles kernels was killed, perhaps for lack of memory.") from None
-
-
-def _source(recipe: Recipe, name: str) -> tuple[bytes, str]:
-    kernel = recipe.trace()
-    return HEADER.pack(kernel.groups, scratch_layout(kernel)[1]), print_llvm(kernel, name)
