@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from cnnctl.backends.base import ALIGNMENT, Launch
 from cnnctl.graph.ops import Op
 from cnnctl.graph.tensor import Tensor
+from cnnctl.kernels.sizes import round_up
 
 TIGHT = 1.01  # a pool this near to the peak of live bytes is not worth another try
 TRIES = 12
@@ -26,7 +27,7 @@ class Lifetime:
 
     @property
     def nbytes(self) -> int:
-        return -(-self.tensor.nbytes // ALIGNMENT) * ALIGNMENT
+        return round_up(self.tensor.nbytes, ALIGNMENT)
 
 
 def lifetimes(launches: Sequence[Launch | Op], keep: Collection[Tensor]) -> list[Lifetime]:

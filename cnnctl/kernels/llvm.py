@@ -32,6 +32,7 @@ from cnnctl.kernels.language import (
     Write,
 )
 from cnnctl.kernels.polynomials import POLYNOMIALS
+from cnnctl.kernels.sizes import round_up
 
 # Loops stay loops, rather than calls to memcpy, and 512-bit vectors are not split.
 ATTRIBUTES = 'attributes #0 = { noinline nounwind "no-builtins" "min-legal-vector-width"="512" }'
@@ -59,7 +60,7 @@ def scratch_layout(kernel: Kernel) -> tuple[dict[Array, int], int]:
     for array in kernel.arrays:
         if array.space == "shared":
             offsets[array] = end
-            end += -(-array.size * array.dtype.itemsize // CACHE_LINE) * CACHE_LINE
+            end += round_up(array.size * array.dtype.itemsize, CACHE_LINE)
     return offsets, end
 
 

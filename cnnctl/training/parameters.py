@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from cnnctl.graph.dtypes import DType
 from cnnctl.graph.tensor import Shape, Tensor
+from cnnctl.kernels.sizes import round_up
 from cnnctl.layers import Network, Parameter
 from cnnctl.training.checkpoint import Arrays
 
@@ -98,9 +99,8 @@ def all_segments(network: Network) -> Segments:
 
 def groups(segments: Segments, matrices_apart: bool) -> Iterable[Group]:
     def kind(parameter: Parameter) -> tuple[float, float, str | None]:
-        return *_multipliers(
-            parameter
-        ), parameter.name if matrices_apart and parameter.layout.filters else None
+        apart = matrices_apart and parameter.layout.filters
+        return *_multipliers(parameter), parameter.name if apart else None
 
     for (lr_mult, decay_mult, matrix), members in itertools.groupby(segments.parameters, kind):
         run = list(members)
@@ -125,4 +125,4 @@ def _multipliers(parameter: Parameter) -> tuple[float, float]:
 
 
 def _padded(parameter: Parameter) -> int:
-    return -(-parameter.tensor.size // ALIGNMENT) * ALIGNMENT
+    return round_up(parameter.tensor.size, ALIGNMENT)

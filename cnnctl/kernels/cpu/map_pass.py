@@ -50,7 +50,7 @@ class MapPass(ConvTemplate):
         results = Channels(self.results, block * self.block, self.block)
         totals = Totals(args, self.parts, self.block, self.lanes)
         written = [store.target for store in epilogue.stores if not store.reduce]
-        written = [t for t in written if self.results % self.lanes or not bypasses_cache(epilogue, t)]
+        written = [t for t in written if not bypasses_cache(epilogue, t, self.lanes)]
         for _, box in self.boxes.of_share(k, share, self.shares):
             work = self.staged(args, box, Channels(self.sources, as_index(0), self.sources), results)
             drained = streamed(epilogue.formulas, epilogue.shape) + written

@@ -28,24 +28,17 @@ def write_stores(
     """So many `lanes` of a map, in registers of `width`. Returns the values that are to be reduced."""
     values = dict(zip(op.stores, args.evaluate(op.formulas, position, result, lanes, axis, width)))
     for store in (store for store in op.stores if not store.reduce):
-        aligned = (
-            lanes == width > 1 and op.shape[axis] % width == split_constant(position[axis])[1] % width == 0
-        )
-        streaming = aligned and bypasses_cache(op, store.target)
-        args.kernel.store(
-            args.element(store.target, position), resized(values.pop(store), lanes), 0, streaming
-        )
+        whole = lanes == width and split_constant(position[axis])[1] % width == 0
+        streaming = whole and bypasses_cache(op, store.target, width, axis)
+        value = resized(values.pop(store), lanes)
+        args.kernel.store(args.element(store.target, position), value, streaming=streaming)
     return values
 
 
-def bypasses_cache(op: Map, target: Tensor) -> bool:
+def bypasses_cache(op: Map, target: Tensor, width: int, axis: int = -1) -> bool:
     """A map this large has left the cache before anything reads it, so fetching its lines first is waste."""
-    return (
-        target.nbytes >= STREAMED
-        and is_float(target.dtype)
-        and target.base is None
-        and target not in op.reads
-    )
+    aligned = width > 1 and op.shape[axis] % width == 0 and target.base is None
+    return aligned and target.nbytes >= STREAMED and is_float(target.dtype) and target not in op.reads
 
 
 def sweep(k: Kernel, op: Map, axis: int, size: int, lanes: int) -> Iterator[tuple[Expr, int]]:
