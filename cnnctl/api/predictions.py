@@ -13,11 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from cnnctl.data import Samples, Signature, load_samples
-from cnnctl.data.masks import enlarged, own_sizes
+from cnnctl.data import Samples, Signature, load_images, load_samples
+from cnnctl.data.masks import enlarged
 from cnnctl.data.pieces import by_sample
 from cnnctl.data.sources import TABLE_SUFFIXES, Columns
-from cnnctl.data.unlabelled import listed, samples_of
 from cnnctl.errors import InputError
 from cnnctl.report.pictures import class_colours
 from cnnctl.tasks.base import Answer
@@ -54,7 +53,7 @@ def joined(cells: Mapping[str, Mapping[str, str | float]]) -> dict[str, str | fl
 
 
 def unlabelled(given: Any, signature: Signature, columns: Columns) -> Iterator[Samples]:
-    """Tables and archives are read as training data is. Images for patches come one at a time."""
+    """Tables and archives are read as training data is."""
     paths = given if isinstance(given, list | tuple) else [given]
     if paths and all(map(_is_a_source, paths)):
         yield from (load_samples(Path(path), signature, replace(columns, labels={})) for path in paths)
@@ -65,20 +64,7 @@ def unlabelled(given: Any, signature: Signature, columns: Columns) -> Iterator[S
             f"this model takes {' and '.join(signature.inputs)}. Give a CSV or .npz file like the one that "
             "it was trained on or, in Python, a mapping from those names."
         )
-    items = {name: listed(named[name], rule) for name, rule in signature.inputs.items()}
-    if len({len(each) for each in items.values()}) > 1:
-        raise InputError(
-            f"{' and '.join(items)} need equally many samples, not {[*map(len, items.values())]}."
-        )
-    main, rule = items[signature.main], signature.preprocessing
-    if rule.resize == "patch" and isinstance(main, list):
-        for place, item in enumerate(main):
-            alone = samples_of([item], rule, name=signature.main)
-            yield replace(alone, paths=[item if isinstance(item, str) else str(place)])
-        return
-    each = {name: samples_of(items[name], rule) for name, rule in signature.inputs.items()}
-    sizes = own_sizes(main) if any(task.per_pixel for task in signature.outputs.values()) else None
-    yield replace(each[signature.main], inputs={name: own.x for name, own in each.items()}, sizes=sizes)
+    yield from load_images(named, signature.inputs)
 
 
 def _is_a_source(given: object) -> bool:

@@ -7,7 +7,7 @@ from typing import cast
 import numpy as np
 
 from cnnctl.data.limits import require_memory
-from cnnctl.data.preprocessing import Depth, Native
+from cnnctl.data.preprocessing import WHITE, Decoding, Depth, Native
 from cnnctl.data.samples import Array
 from cnnctl.errors import InputError
 
@@ -31,6 +31,34 @@ def native_of(x: Array) -> Native:
     height, width, channels = x.shape[-3:]
     unit_range = x.dtype.kind != "f" or bool(x.min() >= 0 and x.max() <= 1)
     return Native((height, width), channels, cast(Depth, x.dtype.name), unit_range)
+
+
+def as_stored(x: Array, decoding: Decoding, origin: str) -> Array | None:
+    """None if they need decoding. Rows of features cannot be resized as images can, so they must fit."""
+    if x.shape[1:] != decoding.shape and (1, 1) in (x.shape[1:3], decoding.size):
+        raise InputError(
+            f"{origin}: samples of shape {x.shape[1:]} cannot be brought to {decoding.shape}. "
+            "Rows of features must all have one length, and take no data.size."
+        )
+    if decoding.is_rows and x.dtype != decoding.dtype:
+        return _in_own_units(x, decoding, origin)
+    ready = x.shape[1:] == decoding.shape and x.dtype == decoding.dtype and not decoding.percentiles
+    return x if ready else None
+
+
+def _in_own_units(rows: Array, decoding: Decoding, origin: str) -> Array:
+    """A feature of 1 is not white: whatever the type, it stays 1. Rows that may be pixels are refused."""
+    with np.errstate(invalid="ignore"):
+        cast = np.ascontiguousarray(rows, decoding.dtype)
+    unscaled = (
+        decoding.dtype == "float32" and decoding.unit_range and rows.dtype.kind == "u" and rows.max() > 1
+    )
+    if unscaled or (cast.dtype.kind == "u" and (cast != rows).any()):
+        raise InputError(
+            f"{origin}: its rows are {rows.dtype} from {rows.min():g} to {rows.max():g}, but the training "
+            f"data's are {decoding.dtype} within 0..{WHITE[decoding.dtype]}. Give them in the same units."
+        )
+    return cast
 
 
 def _stored_type(x: Array, origin: object) -> Array:

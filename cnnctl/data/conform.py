@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cnnctl.data.arrays import native_of
+from cnnctl.data.arrays import as_stored, native_of
 from cnnctl.data.digests import row_digests
 from cnnctl.data.masks import canvas, own_sizes, stacked
 from cnnctl.data.preprocessing import Decoding, Expected, Interpolation, Native, Policy, Resize
@@ -87,7 +87,7 @@ class OnCanvas:
 
     def __call__(self, native: Native) -> Decoding:
         decoding = self.policy(native)
-        return decoding.model_copy(update={"size": canvas(np.array([self.sizes]), decoding.size)})
+        return decoding.sized(canvas(np.array([self.sizes]), decoding.size))
 
 
 def training_policies(spec: DataSpec, expected: Expected, source: Source) -> dict[str, Policy]:
@@ -136,7 +136,7 @@ def conform(
         name: _conformed(images, _origin(source, name), policies[name], sizes, progress)
         for name, images in source.inputs.items()
     }
-    stored_as = inputs[main].decoding.model_copy(update={"size": inputs[main].x.shape[1:3]})
+    stored_as = inputs[main].decoding.sized(inputs[main].x.shape[1:3])
     ys = {
         name: stacked(y, np.asarray(sizes), stored_as) if isinstance(y, ClassMasks) else y
         for name, y in targets.items()
@@ -187,21 +187,8 @@ def _conformed(
         x, digests, decoding, failures = store(images, origin, policy, progress)
     for row, cause in () if isinstance(images, list) else failures.items():
         raise InputError(f"{origin}: sample {row} {cause}.")
-    decoding = decoding.model_copy(update={"size": patch or decoding.size})
+    decoding = decoding.sized(patch or decoding.size)
     return _Input(x, digests, decoding, {row: f"{images[row]}: {cause}" for row, cause in failures.items()})
-
-
-def as_stored(x: Array, decoding: Decoding, origin: str) -> Array | None:
-    """None if they need decoding. Rows of features cannot be resized as images can, so they must fit."""
-    if x.shape[1:] != decoding.shape and (1, 1) in (x.shape[1:3], decoding.size):
-        raise InputError(
-            f"{origin}: samples of shape {x.shape[1:]} cannot be brought to {decoding.shape}. "
-            "Rows of features must all have one length, and take no data.size."
-        )
-    if decoding.is_rows and "float64" in (decoding.dtype, x.dtype.name) and decoding.scale == 1:
-        return np.ascontiguousarray(x, decoding.dtype)
-    ready = x.shape[1:] == decoding.shape and x.dtype == decoding.dtype and not decoding.percentiles
-    return x if ready else None
 
 
 def skipped(splits: Sequence[Samples], unreadable: str) -> list[str]:

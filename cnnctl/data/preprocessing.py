@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, Self
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict
@@ -67,6 +67,9 @@ class Decoding(BaseModel):
     def scale(self) -> float:
         """The factor that brings stored integers to 0..1."""
         return 1 / WHITE[self.dtype]
+
+    def sized(self, size: tuple[int, int]) -> Self:
+        return self.model_copy(update={"size": size})
 
 
 class Policy(Protocol):

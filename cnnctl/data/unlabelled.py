@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 import os
-import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
-from cnnctl.cache import cache_folder
-from cnnctl.data.arrays import as_images
-from cnnctl.data.conform import as_stored
+from cnnctl.data.arrays import as_images, as_stored
 from cnnctl.data.masks import canvas, own_sizes
 from cnnctl.data.preprocessing import Decoding
-from cnnctl.data.samples import Array, Progress, Samples
+from cnnctl.data.samples import Array, Indices, Samples
 from cnnctl.data.sources.folders import files_under
 from cnnctl.errors import InputError
-from cnnctl.layers import INPUT
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -27,17 +24,33 @@ if TYPE_CHECKING:
 
 Given: TypeAlias = "str | os.PathLike[str] | Image | Array"
 Items: TypeAlias = "Array | list[Item]"
-MOST_IN_MEMORY = 2**28  # bytes; more go to a temporary file
+# A block is a whole number of the largest batches, and none is shorter than one.
+BATCH_ROWS, BLOCK_ROWS, BLOCK_BYTES = 64, 1024, 2**26
 
 
 def load_images(
-    images: Given | Iterable[Given], rule: Decoding, progress: Progress | None = None, name: str = INPUT
-) -> Samples:
-    """Files, folders, PIL images and (H,W) or (H,W,C) arrays, alone or in a list, or one array of images."""
-    return samples_of(listed(images, rule), rule, progress, name)
+    given: Mapping[str, Given | Iterable[Given]], rules: Mapping[str, Decoding]
+) -> Iterator[Samples]:
+    """For each input: files, folders, PIL images and (H,W[,C]) arrays, alone or listed, or one array of all.
+
+    They come in blocks, so that few are in memory, and the next are decoded while the network works.
+    """
+    items = {name: _listed(given[name], rule) for name, rule in rules.items()}
+    if len({len(each) for each in items.values()}) > 1:
+        raise InputError(
+            f"{' and '.join(items)} need equally many samples, not {[*map(len, items.values())]}."
+        )
+    main = min(rules, key=lambda name: rules[name].is_rows)
+    spans = _spans(items[main], rules.values())
+    for span, *blocks in zip(
+        spans, *(_blocks(items[name], rules[name], spans) for name in rules), strict=True
+    ):
+        each, names = dict(zip(rules, blocks)), [_name(items[main], row) for row in span]
+        inputs = {name: x for name, (x, _) in each.items()}
+        yield Samples(inputs, {}, np.arange(len(span), dtype=np.int32), names, sizes=each[main][1])
 
 
-def listed(images: Given | Iterable[Given], rule: Decoding) -> Items:
+def _listed(images: Given | Iterable[Given], rule: Decoding) -> Items:
     if isinstance(images, np.ndarray):
         items: Items = _batch(images, rule)
     else:
@@ -48,20 +61,39 @@ def listed(images: Given | Iterable[Given], rule: Decoding) -> Items:
     return items
 
 
-def samples_of(items: Items, rule: Decoding, progress: Progress | None = None, name: str = INPUT) -> Samples:
-    """As the input of that `name`."""
-    names = [item if isinstance(item, str) else str(place) for place, item in enumerate(items)]
-    sizes = own_sizes(items) if rule.resize == "patch" else None
-    if sizes is not None:
-        rule = rule.model_copy(update={"size": canvas(sizes, rule.size)})
-    x = as_stored(items, rule, "the array") if isinstance(items, np.ndarray) else None
-    x = _decoded(items, names, rule, progress) if x is None else x
-    return Samples({name: x}, {}, np.arange(len(x), dtype=np.int32), names, sizes=sizes)
+def _name(items: Items, row: int) -> str:
+    return item if isinstance(item := items[row], str) else str(row)
+
+
+def _spans(items: Items, rules: Collection[Decoding]) -> list[range]:
+    """For patches, each image may need a canvas of its own."""
+    if isinstance(items, list) and any(rule.resize == "patch" for rule in rules):
+        return [range(row, row + 1) for row in range(len(items))]
+    fitting = min(BLOCK_ROWS, BLOCK_BYTES // sum(rule.nbytes for rule in rules))
+    starts = range(0, max(1, len(items) - BATCH_ROWS + 1), max(1, fitting // BATCH_ROWS) * BATCH_ROWS)
+    return [range(*ends) for ends in itertools.pairwise([*starts, len(items)])]
+
+
+def _blocks(items: Items, rule: Decoding, spans: list[range]) -> Iterator[tuple[Array, Indices]]:
+    """Pixels, and the images' own sizes."""
+    if isinstance(items, np.ndarray):
+        sizes = own_sizes(items)
+        if (x := as_stored(items, _with_room(rule, items), "the array")) is not None:
+            yield from ((x[span.start : span.stop], sizes[span.start : span.stop]) for span in spans)
+            return
+    decoded = _decoded(items, rule)
+    for span in spans:
+        pixels, own = zip(*itertools.islice(decoded, len(span)))
+        yield np.stack(pixels), np.stack(own)
+
+
+def _with_room(rule: Decoding, items: Items) -> Decoding:
+    return rule.sized(canvas(own_sizes(items), rule.size)) if rule.resize == "patch" else rule
 
 
 def _batch(array: Array, decoding: Decoding) -> Array:
     """An array with too few axes for a batch is one sample."""
-    if decoding.size == (1, 1):
+    if decoding.is_rows:
         alone = array.ndim == 1
     else:
         alone = array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (1, 2, 3, 4, decoding.channels))
@@ -88,25 +120,19 @@ def _items(given: object) -> Iterator[Item]:
             raise InputError(f"{error.filename}: cannot be read: {error.strerror}.") from None
 
 
-def _decoded(items: Items, names: list[str], decoding: Decoding, progress: Progress | None) -> Array:
-    from cnnctl.data.workers import decode_all
+def _decoded(items: Items, rule: Decoding) -> Iterator[tuple[Array, Indices]]:
+    """Image by image, up to the first that is unreadable. All such are then refused together."""
+    from cnnctl.data.workers import decode_all, decode_chunk
 
-    x, done, causes = _empty(len(items), decoding), 0, list[str]()
-    for chunk in decode_all(items, decoding):
-        x[done : done + len(chunk.pixels)] = chunk.pixels
-        causes += [f"  {names[row]}: {cause}" for row, cause in chunk.failures.items()]
-        done += len(chunk.pixels)
-        if progress:
-            progress(done, len(items))
+    alone = (
+        decode_chunk(items[at : at + 1], at, _with_room(rule, items[at : at + 1])) for at in range(len(items))
+    )
+    causes = []
+    for chunk in alone if rule.resize == "patch" else decode_all(items, rule):
+        causes += [f"  {_name(items, row)}: {cause}" for row, cause in chunk.failures.items()]
+        if not causes:
+            yield from zip(chunk.pixels, chunk.sizes)
     if causes:
         raise InputError(
             "\n".join([f"{len(causes):,} image(s) cannot be used:", *causes, "Repair or remove them."])
         )
-    return x
-
-
-def _empty(count: int, decoding: Decoding) -> Array:
-    if count * decoding.nbytes <= MOST_IN_MEMORY:
-        return np.empty((count, *decoding.shape), decoding.dtype)
-    with tempfile.TemporaryFile(dir=cache_folder("images")) as file:
-        return np.memmap(file, decoding.dtype, "w+", shape=(count, *decoding.shape))

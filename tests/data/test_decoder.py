@@ -14,7 +14,7 @@ NOISE = np.random.default_rng(1).integers(0, 256, (6, 10, 3), np.uint8)
 
 
 def decoded(image, size=(6, 10), channels=3, **settings):
-    return load_images(image, Decoding(size=size, channels=channels, **settings)).x[0]
+    return next(load_images({"x": image}, {"x": Decoding(size=size, channels=channels, **settings)})).x[0]
 
 
 @pytest.mark.parametrize("suffix", ["png", "tif", "webp"])
@@ -146,6 +146,33 @@ def test_a_truncated_file_is_refused(tmp_path, format):
 
 
 def test_folders_are_searched_in_order(photos):
-    samples = load_images([photos / "dog/dog0_0.png", photos], Decoding(size=(8, 8), channels=3))
+    (samples,) = load_images(
+        {"x": [photos / "dog/dog0_0.png", photos]}, {"x": Decoding(size=(8, 8), channels=3)}
+    )
     assert samples.paths == [str(path) for path in [photos / "dog/dog0_0.png", *sorted(photos.glob("*/*"))]]
     assert np.array_equal(samples.x[0], samples.x[11])
+
+
+def test_many_images_come_in_blocks_and_every_unreadable_one_is_listed(save, monkeypatch):
+    monkeypatch.setattr("cnnctl.data.unlabelled.BLOCK_ROWS", 64)
+    images, rules = (
+        [np.full((2, 3), n, np.uint8) for n in range(140)],
+        {"x": Decoding(size=(2, 2), channels=1)},
+    )
+    first, second = load_images({"x": images}, rules)
+    assert [*first.x[:, 0, 0, 0], *second.x[:, 0, 0, 0]] == [*range(140)] and len(first) == 64
+    assert second.name(0) == "64" and second.sizes[-1].tolist() == [2, 3]
+    with pytest.raises(InputError, match=r"(?s)2 image.*a\.png.*b\.png"):
+        list(load_images({"x": [*images, "a.png", *images, "b.png"]}, rules))
+
+
+@pytest.mark.parametrize("trained", ["uint8", "float32", "float64"])
+@pytest.mark.parametrize("given", ["uint8", "int64", "float32"])
+def test_rows_of_features_keep_their_units_in_any_type(trained, given):
+    assert decoded(np.array([0, 1, 1], given), (1, 1), dtype=trained).ravel().tolist() == [0, 1, 1]
+
+
+@pytest.mark.parametrize(("trained", "given"), [("uint8", np.full(3, 0.5)), ("float32", NOISE[0, 0])])
+def test_rows_in_other_units_are_refused(trained, given):
+    with pytest.raises(InputError, match="same units"):
+        decoded(given, (1, 1), dtype=trained)

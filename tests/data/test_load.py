@@ -126,7 +126,7 @@ def test_grey_images_take_colour_weights_preprocessing(save, tmp_path):
     rule = Preprocessing.model_validate_json(data.preprocessing.model_dump_json())
     assert (rule.channels, rule.mean, rule.interpolation) == (3, IMAGENET.mean, "bicubic")
     assert data.train.x.shape == (2, 16, 16, 1) and np.array_equal(
-        load_images(path, rule).x[0], data.train.x[1]
+        next(load_images({"x": path}, {"x": rule})).x[0], data.train.x[1]
     )
     own = load_data(DataSpec(train=tmp_path / "grey", val="none", size=4, normalize="none"), IMAGENET)
     assert (own.preprocessing.size, own.preprocessing.mean) == ((4, 4), (0, 0, 0))
@@ -135,7 +135,9 @@ def test_grey_images_take_colour_weights_preprocessing(save, tmp_path):
 def test_arrays_keep_their_size_unless_the_job_gives_one(npz):
     assert load_data(DataSpec(train=npz()), IMAGENET).train.x.shape == (40, 6, 6, 3)
     own, resized = (load_data(DataSpec(train=npz(), size=size)) for size in (None, [3, 4]))
-    assert np.array_equal(load_images(own.train.x, resized.preprocessing).x, resized.train.x)
+    assert np.array_equal(
+        next(load_images({"input": own.train.x}, resized.signature.inputs)).x, resized.train.x
+    )
 
 
 def test_the_fingerprint_follows_content_alone(photos, save, tmp_path):
@@ -210,3 +212,22 @@ def test_a_section_survives_being_dumped(settings):
 
 def test_a_quoted_fraction_is_no_path():
     assert DataSpec(train="a", val="0.2").val == 0.2
+
+
+def test_the_split_is_the_one_that_old_runs_resume_on():
+    rng = np.random.RandomState(0)
+    y, groups, copies = rng.randint(0, 4, 60), rng.randint(0, 90, 60), rng.randint(0, 400, 60)
+    assert np.flatnonzero(held_out(y, linked(groups, copies), 0.2, 1)).tolist() == [
+        2,
+        3,
+        24,
+        28,
+        32,
+        34,
+        35,
+        36,
+        38,
+        40,
+        55,
+        59,
+    ]

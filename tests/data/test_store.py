@@ -1,13 +1,15 @@
 import os
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from cnnctl.data import DataSpec, load_data, workers
+from cnnctl.data import DataSpec, load_data, load_samples, workers
 from cnnctl.data.preprocessing import Decoding
 from cnnctl.errors import RunError
+from cnnctl.tasks import Segmentation
 
 
 def load(photos):
@@ -82,6 +84,15 @@ def test_long_unused_entries_are_deleted(photos, empty_cache):
     assert [path.stat().st_size for path in empty_cache.rglob("*.pixels")] == [20 * 4 * 4 * 3]
 
 
+AT_ONCE = workers._at_once
+
+
+def after_a_pause(*arguments):
+    """Or this thread would finish before any helper had started."""
+    time.sleep(0.1)
+    return AT_ONCE(*arguments)
+
+
 @pytest.mark.parametrize("python_seconds", [0, 100], ids=["threads", "processes"])
 def test_workers_decode_as_this_thread_does(photos, monkeypatch, python_seconds):
     paths, decoding = [*map(str, sorted(photos.glob("*/*"))), "absent.png"], Decoding(size=(5, 5), channels=3)
@@ -89,6 +100,27 @@ def test_workers_decode_as_this_thread_does(photos, monkeypatch, python_seconds)
     monkeypatch.setattr(workers, "PROCESSES_PAY_AFTER", 0)
     monkeypatch.setattr(workers, "PYTHON_SECONDS", python_seconds)
     monkeypatch.setattr(workers, "usable_cores", lambda: 2)
+    monkeypatch.setattr(workers, "_at_once", after_a_pause)
     chunks, whole = list(workers.decode_all(paths, decoding)), workers.decode_chunk(paths, 0, decoding)
     assert np.array_equal(np.concatenate([chunk.pixels for chunk in chunks]), whole.pixels)
     assert chunks[-1].failures == whole.failures == {20: "no such file"}
+
+
+def test_evaluation_finds_the_entry_that_training_built(photos, empty_cache):
+    load_samples(photos, load_data(DataSpec(train=photos, size=4)).signature)
+    assert len(list(empty_cache.rglob("*.pixels"))) == 1
+
+
+def test_masks_are_read_once_until_they_or_their_meaning_change(save, tmp_path, monkeypatch):
+    def masks(**settings):
+        outputs = {"output": (Segmentation(**settings), ())}
+        return load_data(DataSpec(train=tmp_path, val="none"), outputs=outputs).train.y
+
+    save("images/a.png"), save("masks/a.png", np.eye(8, dtype=np.uint8))
+    assert masks().sum() == 8
+    with monkeypatch.context() as patch:
+        patch.delattr("cnnctl.data.decoder.read_mask")
+        assert isinstance(masks(), np.memmap)
+    assert masks(classes={"a": 1, "b": 0}).sum() == 56
+    save("masks/a.png", np.tri(8, dtype=np.uint8))
+    assert masks().sum() == 36

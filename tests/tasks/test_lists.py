@@ -8,6 +8,8 @@ from PIL import Image
 
 import cnnctl
 from cnnctl import InputError
+from cnnctl.data import DataSpec, load_data, survey
+from cnnctl.tasks import MultiLabel
 
 pytestmark = pytest.mark.usefixtures("job")
 HEADS = [
@@ -36,10 +38,39 @@ def several():
     }
 
 
-def test_a_cell_of_names_is_several_classes():
-    job = cnnctl.init(listed("path,tags", lambda i: ["a; b", "b", ""][i % 3]), scratch=True).path
-    data = cnnctl.check(job).blueprint.data
+def tagged(train, val="none", label=(), **task):
+    return load_data(DataSpec(train=train, val=val), outputs={"output": (MultiLabel(**task), label)})
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [("a; b", "b", ""), ('"a,b"', "b", ""), ("\"['a', 'b']\"", "['b']", "[]"), ("['a' 'b']", "['b']", "")],
+)
+def test_a_cell_of_names_is_several_classes(cells):
+    data = tagged(path := listed("path,tags", lambda i: cells[i % 3]))
     assert data.classes == ("a", "b") and data.train.y[:3].tolist() == [[1, 1], [0, 1], [0, 0]]
+    assert survey(path).task.type == "multi_label"
+
+
+def test_names_between_spaces_need_that_separator():
+    path = listed("path,tags", lambda i: ["haze road", "road"][i % 2])
+    with pytest.raises(InputError, match="line 2: is 'haze road' one class or several"):
+        tagged(path)
+    assert tagged(path, separators=" ").classes == ("haze", "road")
+    assert tagged(path, separators=";").classes == ("haze road", "road")
+
+
+def test_a_row_for_each_tag_is_refused():
+    with pytest.raises(InputError, match=r"line 3: .*in one cell"):
+        tagged(listed("path,tag", lambda i: f"a\n{i}.png,b"))
+
+
+def test_flags_match_by_name_in_any_case_or_else_by_place():
+    path = listed("path,cat,dog", lambda i: "1,0")
+    Path("val.csv").write_text("path,DOG,CAT\n0.png,0,1\n")
+    np.savez("val.npz", x=np.zeros((1, 6, 6, 3), np.uint8), y=[[1, 0]])
+    for val in ("val.csv", "val.npz"):
+        assert tagged(path, val, ("cat", "dog")).val.y.tolist() == [[1, 0]]
 
 
 def test_an_image_and_numbers_give_a_class_and_a_number():

@@ -28,9 +28,9 @@ def folder(masks, images=None, suffix=".png", task=None, **data):
     }
 
 
-def with_palette(classes):
+def with_palette(classes, palette=(9, 9, 9, 255, 0, 0)):
     image = Image.fromarray(classes)
-    image.putpalette([9, 9, 9, 255, 0, 0])
+    image.putpalette(palette)
     return image
 
 
@@ -61,6 +61,15 @@ def test_masks_become_class_indices_and_shrink_by_the_nearest_pixel(mask, suffix
         ([HALF, HALF * 255], {}, "1.png holds 255 where .*0.png holds 1"),
         ([HALF, HALF[:9]], {}, "1.png: 9x16, and its image 16x16"),
         ([HALF, HALF], {"images": [HALF]}, "1.png: no image"),
+        (
+            [with_palette(HALF), with_palette(1 - HALF, (255, 0, 0, 9, 9, 9))],
+            {},
+            "1.png: its index 0 is #ff0000",
+        ),
+        ([np.dstack([0 * RED, 255 * HALF])], {}, "one value only"),
+        ([HALF * 255], {"task": {"classes": ["a", "b", "c"]}}, "have two classes"),
+        ([HALF, RED, RED], {}, "(?s)2 mask.*1.png.*2.png"),
+        ([HALF * np.arange(16, dtype=np.uint8)[:, None], HALF], {}, "instance ids"),
         ([HALF], {"augment": ["mixup"]}, "blends targets"),
     ],
 )

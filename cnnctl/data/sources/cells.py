@@ -133,10 +133,10 @@ def _items(cell: str) -> list[str]:
 
 
 def _lists_names(cell: str, cells: set[str]) -> bool:
-    """A comma may be part of a name, unless what comes before it is a name too."""
+    """A comma may be part of a name, unless a part stands alone in another cell."""
     if LIST.fullmatch(cell):
         return len(_items(cell)) > 1
-    return ";" in cell or "|" in cell or ("," in cell and cell.partition(",")[0] in cells)
+    return ";" in cell or "|" in cell or ("," in cell and not cells.isdisjoint(re.split(", *", cell)))
 
 
 def _gist(name: str) -> str:
