@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -79,7 +80,8 @@ def plain_schema() -> Schema:
     for family in families:
         members = {name: links[member, "validation"] for name, member in family.registry.items()}
         bare = [name for name, link in members.items() if "required" not in definitions[target(link)]]
-        definitions[family.__name__] = {"anyOf": [{"enum": bare}, *members.values()]}
+        choices = [{"enum": bare}, *members.values()]
+        definitions[family.__name__] = {"description": inspect.getdoc(family), "anyOf": choices}
         for member in members_of(family.__name__, definitions):
             member["properties"]["type"]["description"] = member.get("description", "")
     for layer in members_of("Layer", definitions):

@@ -39,7 +39,7 @@ class Job(Spec):
     )
     threads: Literal["auto"] | Annotated[int, Field(gt=0, le=4096)] = Field(
         "auto",
-        description="On the CPU. auto is the cores that the process may use, within a container's quota.",
+        description="CPU threads. auto is the cores that the process may use, within a container's quota.",
     )
     memory: MemorySpec = Field(MemorySpec.model_validate({}), description="The memory level and limit.")
     tune: TuneSpec = Field(TuneSpec.model_validate({}), description="Which convolution algorithms may run.")

@@ -22,7 +22,7 @@ def _seconds(value: Any) -> Any:
     return float(match[1]) * SECONDS_PER_UNIT[match[2]]
 
 
-WithUnit = Annotated[str, Field(pattern=DURATION, examples=["90s", "30m", "2h"])]
+WithUnit = Annotated[str, Field(pattern=DURATION)]
 Seconds = Annotated[PositiveFloat, BeforeValidator(_seconds, PositiveFloat | WithUnit)]
 Rows = Annotated[int, Field(gt=0, le=2**24)]
 

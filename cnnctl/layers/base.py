@@ -77,7 +77,7 @@ class Builder(Protocol):
 
 
 class Layer(Kind):
-    """A step of a network. Where PyTorch has the same layer, meaning, defaults and first weights are its."""
+    """A step of a network. One that PyTorch also has takes its meaning and defaults from there."""
 
     branches: ClassVar[tuple[str, ...]] = ()  # the fields that hold nested layers
     draws: ClassVar[bool] = False  # whether it takes random numbers

@@ -21,7 +21,10 @@ class Schedule(Kind):
     """A factor on the optimizer's rate, for each step. Durations are in epochs, and may be fractions."""
 
     warmup: float = Field(
-        0.0, ge=0, le=1e7, description="So long a start, in which step n of w is also multiplied by n / w."
+        0.0,
+        ge=0,
+        le=1e7,
+        description="Epochs at the start in which the rate rises: step n of w is also multiplied by n / w.",
     )
 
     def factor(self, steps: ArrayLike, steps_per_epoch: int, epochs: int) -> Floats:
