@@ -16,8 +16,8 @@ INTRODUCTION = """\
 <!-- Generated from the schema by `python -m tools.reference`. Edit the descriptions in the code. -->
 # Job reference
 
-Every key of a job file. [Job files](jobs.md) explains the syntax. Wherever a type is chosen, a bare name means
-`{type: name}`. A duration is seconds, or has a unit: `90s`, `30m`, `2h`, `1.5d`. A pair of sizes is
+Every key of a job file. [Job files](jobs.md) explains the syntax. Wherever a type is chosen, a bare name
+means `{type: name}`. A duration is seconds, or has a unit: `90s`, `30m`, `2h`, `1.5d`. A pair of sizes is
 `[height, width]`, and messages give shapes as height x width x channels.
 """
 HEADINGS = {  # of the schema's definitions, in the page's order
@@ -69,7 +69,7 @@ def family(name, definitions):
     shared, parts = {}, []
     for keys in SHARED.get(name, ()):
         takers = [kind for kind, member in members.items() if keys[0] in member["properties"]]
-        first = members[takers[0]]
+        first = members[takers[-1]]  # not a join, whose `from` is its own
         shared |= {key: first["properties"][key] for key in keys}
         who = "All" if len(takers) == len(members) else ", ".join(map(code, takers))
         parts += [f"{who} take:", table(first, keys)]
@@ -139,7 +139,8 @@ def mapping(value):
     if not isinstance(value.get("additionalProperties"), dict):
         return "mapping"
     keys = value.get("propertyNames", {})
-    return f"mapping {f'from {takes(keys)} ' if 'enum' in keys else ''}to {grouped(value['additionalProperties'])}"
+    source = f" from {takes(keys)}" if "enum" in keys else ""
+    return f"mapping{source} to {grouped(value['additionalProperties'])}"
 
 
 def scalar(value):

@@ -1,4 +1,4 @@
-"""The checkpoint format, which every later release must read. docs/runs.md specifies it.
+"""The checkpoint format, which every later release must read. docs/formats.md specifies it.
 
 A checkpoint is a safetensors file that knows nothing of devices or flat buffers. The model's weights
 stand under their PyTorch names, so any safetensors reader can use them.
