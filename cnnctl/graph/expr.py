@@ -234,18 +234,25 @@ def _bounds(op: str, a: Expr, b: Expr) -> tuple[float, float]:
     return UNBOUNDED
 
 
-def walk(roots: Iterable[Expr], skip: Callable[[Expr], bool] = lambda _: False) -> Iterator[Expr]:
+def walk(roots: Iterable[Expr], skip: Callable[[Expr], bool] | None = None) -> Iterator[Expr]:
     """Each node once, after its arguments. Nodes to `skip` are neither entered nor yielded."""
     seen: set[Expr] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        expr, entered = stack.pop()
-        if entered:
+    path: list[tuple[Expr, Iterator[Expr]]] = []  # the nodes entered, each with its siblings still to come
+    waiting = iter(list(roots))
+    while True:
+        for expr in waiting:
+            if expr not in seen and not (skip and skip(expr)):
+                seen.add(expr)
+                if expr.args:
+                    path.append((expr, waiting))
+                    waiting = iter(expr.args)
+                    break
+                yield expr
+        else:
+            if not path:
+                return
+            expr, waiting = path.pop()
             yield expr
-        elif expr not in seen and not skip(expr):
-            seen.add(expr)
-            stack.append((expr, True))
-            stack.extend((arg, False) for arg in reversed(expr.args))
 
 
 def rebuilt(expr: Expr, args: tuple[Expr, ...]) -> Expr:
@@ -265,7 +272,7 @@ def rewrite(roots: Sequence[Expr], change: Callable[[Expr], Expr]) -> list[Expr]
     """Rebuild from the leaves up, passing each node, its arguments already rewritten, through `change`."""
     new: dict[Expr, Expr] = {}
     for expr in walk(roots):
-        new[expr] = change(rebuilt(expr, tuple(new[arg] for arg in expr.args)))
+        new[expr] = change(rebuilt(expr, tuple(map(new.__getitem__, expr.args))))
     return [new[root] for root in roots]
 
 
@@ -274,5 +281,5 @@ def evaluated_at(roots: Sequence[Expr], position: Sequence[Expr]) -> list[Expr]:
     new: dict[Expr, Expr] = {}
     for expr in walk(roots):
         is_index = expr.op == "index"
-        new[expr] = position[expr.attr] if is_index else rebuilt(expr, tuple(new[arg] for arg in expr.args))
+        new[expr] = position[expr.attr] if is_index else rebuilt(expr, tuple(map(new.__getitem__, expr.args)))
     return [new[root] for root in roots]

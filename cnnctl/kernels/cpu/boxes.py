@@ -56,16 +56,17 @@ def cut(cells: Shape, limit: int, slides: Slides, tile: Pair, staging: float, ru
     """
 
     def cost(extent: Shape) -> float:
-        images, *sides = extent
-        staged = images * math.prod(slide.span(n * m) for slide, n, m in zip(slides, sides, tile))
-        runs = 1 if sides == list(cells[1:]) else images if sides[1] == cells[2] else images * sides[0]
+        n, h, w = extent
+        staged = n * heights[h] * widths[w]
+        runs = 1 if (h, w) == cells[1:] else n if w == cells[2] else n * h
         loop_overheads = run * runs + 0.03 * limit
-        return math.prod(map(ceil_div, cells, extent)) * (
-            math.prod(extent) + staging * staged + loop_overheads
-        )
+        return math.prod(map(ceil_div, cells, extent)) * (n * h * w + staging * staged + loop_overheads)
 
     images, rows, columns = (
         {ceil_div(size, parts) for parts in range(1, min(size, 512) + 1)} | {1} for size in cells
+    )
+    heights, widths = (
+        {n: s.span(n * m) for n in sizes} for s, sizes, m in zip(slides, (rows, columns), tile)
     )
     options = [
         (n, h, w) for w in columns for h in rows if h * w <= limit for n in images if n * h * w <= limit
