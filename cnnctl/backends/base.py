@@ -45,6 +45,21 @@ class Launch:
     layer: str
 
 
+class Padding(Map):
+    """A copy that only appends channels of zeros.
+
+    A back end that asks for one must also run maps that store straight to the wider tensor, zeros and all.
+    """
+
+
+class Staged(NamedTuple):
+    """A convolution on copies of its tensors, laid out as a library wants. A copy has one load and store."""
+
+    before: Sequence[Map]
+    conv: Conv
+    after: Sequence[Map]
+
+
 class Address(NamedTuple):
     buffer: Any
     offset: int  # in bytes
@@ -87,6 +102,14 @@ class Backend(ABC):
 
     @abstractmethod
     def lower_map(self, op: Map) -> list[Launch]: ...
+
+    def staged(self, conv: Conv, algorithm: Algorithm) -> Staged:
+        """The copies that `lower_conv` would make, so that a whole program can do with fewer."""
+        return Staged((), conv, ())
+
+    def joined(self, launches: list[Launch]) -> list[Launch]:
+        """The same work, in fewer launches if neighbours can share one."""
+        return launches
 
     def scratch_bytes(self, launches: Sequence[Launch]) -> int:
         """Device memory that running these takes beyond their tensors."""

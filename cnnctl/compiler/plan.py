@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from cnnctl.backends.base import Algorithm, Backend, Launch
+from cnnctl.compiler.copies import with_copies
 from cnnctl.compiler.overwriting import in_place
 from cnnctl.compiler.pool import lifetimes, pack, side_by_side
 from cnnctl.compiler.recomputation import Recomputation
@@ -51,7 +52,12 @@ class Planner:
     """A program's plan at each memory level. They all do the same arithmetic."""
 
     def __init__(self, program: Program, backend: Backend, choose: Choose) -> None:
-        self._program, self._backend, self._choose = program, backend, choose
+        self._backend, self._choose = backend, choose
+        body, finish = (
+            with_copies(ops, program.outputs, lambda conv: backend.staged(conv, choose(conv)))
+            for ops in (program.body, program.finish)
+        )
+        self._program = replace(program, body=body, finish=finish)
         self._lowered: dict[Op, list[Launch]] = {}
 
     @cached_property
@@ -94,7 +100,7 @@ class Planner:
     def _plan(self, ops: Sequence[Op], place: Callable[..., dict[Tensor, int]]) -> Plan:
         program = self._program
         body, finish = ([x for op in part for x in self._lower(op)] for part in (ops, program.finish))
-        setup, body = _split_setup(body)
+        setup, body, finish = map(self._backend.joined, (*_split_setup(body), finish))
         keep = [*program.outputs, *(tensor for launch in setup for tensor in launch.writes)]
         return Plan(body * program.slices + finish, place(lifetimes(setup + body + finish, keep)), setup)
 

@@ -13,6 +13,7 @@ import time
 from collections import defaultdict, deque
 from types import SimpleNamespace
 
+import ml_dtypes  # noqa: F401 - teaches NumPy the name "bfloat16"
 import numpy as np
 import pyopencl as cl
 from cuda import pathfinder

@@ -1,20 +1,16 @@
-"""Without a card: every kernel compiles, and the copies around cuDNN are right. With one: cuDNN itself."""
+"""Without a card: every kernel compiles. With one: cuDNN itself."""
 
 import contextlib
 from dataclasses import replace
 
-import numpy as np
 import pytest
 
 from cnnctl.backends.base import Address, Unsupported
 from cnnctl.backends.cuda import staging
 from cnnctl.backends.devices import open_backend
 from cnnctl.backends.gpu import GpuBackend
-from cnnctl.backends.reference.evaluate import convolve, run_op
 from cnnctl.errors import RunError
 from cnnctl.graph.dtypes import DType
-from cnnctl.graph.ops import Conv
-from cnnctl.graph.tensor import Tensor
 from cnnctl.job import parse_job
 from cnnctl.kernels.c import HALVES
 from cnnctl.kernels.dialects import CUDA
@@ -29,7 +25,7 @@ DTYPES = [DType.bfloat16, DType.float32, DType.float64]
 
 
 class Compiler(GpuBackend):
-    """Lowers as CUDA does, with cuDNN and without, and goes no further than machine code."""
+    """Goes no further than machine code. A whole step has the copies around cuDNN, but not its calls."""
 
     dialect, kernels_per_program, precisions = CUDA, 32, DTYPES
     allocate = bind = executable = lacks_memory = read_into = write = None
@@ -44,9 +40,11 @@ class Compiler(GpuBackend):
     def compile(self, source):
         return nvrtc.machine_code(source, self.capability)
 
+    def staged(self, conv, algorithm):
+        return staging.staged(conv)
+
     def lower_conv(self, conv, algorithm):
-        before, _, after = staging.staged(conv)
-        return super().lower_conv(conv, algorithm) + [x for op in before + after for x in self.lower_map(op)]
+        return [] if isinstance(conv, staging.Ready) else super().lower_conv(conv, algorithm)
 
     def assert_compiles(self, launches):
         programs = self.functions({x: [Address(None, t.byte_offset) for t in x.tensors] for x in launches})
@@ -67,7 +65,7 @@ def test_every_convolution_compiles(kind):
         conv = cases.convolution(kind, geometry, DTYPES[(place + cases.PASSES.index(kind)) % 3], False)
         for algorithm in compiler.algorithms(conv):
             with contextlib.suppress(Unsupported):
-                launches += GpuBackend.lower_conv(compiler, conv, algorithm)
+                launches += compiler.lower_conv(conv, algorithm)
     compiler.assert_compiles(launches)
 
 
@@ -91,26 +89,6 @@ def test_a_whole_step_in_bfloat16_compiles():
 def test_a_card_that_the_compiler_does_not_know_is_explained():
     with pytest.raises(RunError, match=r"may predate the card.*gpu-architecture"):
         nvrtc.machine_code("", 990)
-
-
-@pytest.mark.parametrize("kind", cases.PASSES)
-@pytest.mark.parametrize("name", ["first layer", "strided", "dilated", "grouped"])
-def test_the_copies_around_cudnn_keep_the_result(name, kind):
-    """NumPy stands in for cuDNN, on the padded geometry and with filters in cuDNN's order."""
-    geometry, slot = cases.GEOMETRIES[name], staging.FILTER_SLOT[kind]
-    shapes = enumerate(geometry.shapes(kind))
-    conv = Conv.plain(kind, geometry, *(Tensor(s, DTYPES[i == slot]) for i, s in shapes))
-    (before, passed, after), problem = staging.staged(conv), staging.Problem.of(conv)
-    assert [(t.shape, t.dtype) for t in passed] == [(shape, DType.bfloat16) for shape in problem.shapes]
-    arrays = {t: np.full(t.shape, np.nan) for t in passed + conv.writes} | cases.random_inputs(conv)
-    for op in before:
-        run_op(op, arrays)
-    a, b, out = (np.moveaxis(arrays[t], 0, 3) if i == slot else arrays[t] for i, t in enumerate(passed))
-    out[...] = convolve(kind, problem.geometry, a.astype(float), b.astype(float))
-    for op in after:
-        run_op(op, arrays)
-    wanted = convolve(kind, geometry, *(arrays[tensor].astype(float) for tensor in conv.reads))
-    np.testing.assert_allclose(arrays[conv.writes[0]], wanted, atol=1e-10)
 
 
 @on_a_card

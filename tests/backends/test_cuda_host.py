@@ -13,14 +13,8 @@ from cnnctl.graph.ops import Map, Store
 from cnnctl.graph.tensor import Tensor
 from tests.backends import cases
 
-pytest.importorskip("cuda.bindings")
 stand_ins = pytest.importorskip("tests.backends.stand_ins")
 BF16, F32 = DType.bfloat16, DType.float32
-
-
-@pytest.fixture
-def card(monkeypatch):
-    return stand_ins.install(monkeypatch)
 
 
 def strided(dtype=BF16):
@@ -58,7 +52,11 @@ def test_plans_are_deterministic_and_float32_stays_exact_unless_allowed(card):
     assert narrow == [("cudnn_7", "tensor_core"), ("cudnn_0", "fma")]
     assert wide == [("cudnn_0", "fma"), ("cudnn_7", "tensor_core_converted")]
     assert backend.algorithms(strided(DType.float64))[0].name == "tiled"
-    for refused in (Algorithm("cudnn_5", math_type="tensor_core"), Algorithm("cudnn_9"), Algorithm("cudnn")):
+    for refused in (
+        Algorithm("cudnn_5", math_type="tensor_core"),
+        Algorithm("cudnn_9"),
+        Algorithm("cudnn_x"),
+    ):
         with pytest.raises(Unsupported, match="cuDNN declines"):
             backend.lower_conv(strided(), refused)
 

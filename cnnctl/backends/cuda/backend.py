@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 import cupy
 import numpy as np
 
-from cnnctl.backends.base import Address, Algorithm, Bytes, Launch, Unsupported
+from cnnctl.backends.base import Address, Algorithm, Bytes, Launch, Staged, Unsupported
 from cnnctl.backends.cuda import driver, nvrtc
 from cnnctl.backends.cuda.executable import Call, CudaExecutable
-from cnnctl.backends.cuda.staging import Problem, staged
+from cnnctl.backends.cuda.staging import CUDNN, Problem, Ready, staged
 from cnnctl.backends.gpu import Function, GpuBackend, prefers_direct
 from cnnctl.backends.kernel_cache import generator_version
 from cnnctl.errors import InputError
@@ -80,17 +80,22 @@ class CudaBackend(GpuBackend):
         others = [a for a in self._cudnn_algorithms(conv) if a.name == algorithm.name and a != algorithm]
         return others + super().variants(conv, algorithm)
 
+    def staged(self, conv: Conv, algorithm: Algorithm) -> Staged:
+        copies = algorithm.name.startswith(CUDNN) and not isinstance(conv, Ready)
+        return staged(conv) if copies else super().staged(conv, algorithm)
+
     def lower_conv(self, conv: Conv, algorithm: Algorithm) -> list[Launch]:
-        if not algorithm.name.startswith("cudnn"):
+        if not algorithm.name.startswith(CUDNN):
             return super().lower_conv(conv, algorithm)
         if not self._cudnn:
             raise Unsupported("the card is too old for cuDNN")
         with self.reporting():
             plan = self._cudnn.plan(Problem.of(conv), algorithm)
-        before, tensors, after = staged(conv)
-        tensors.append(Tensor((max(plan.workspace_bytes, 1),), DType.uint8, conv.layer))
+        before, ready, after = self.staged(conv, algorithm)
+        writes = [*ready.writes, Tensor((max(plan.workspace_bytes, 1),), DType.uint8, conv.layer)]
+        call = Launch(plan, [*(operand.attr for operand in ready.operands), *writes], writes, conv.layer)
         first, last = ([x for op in ops for x in self.lower_map(op)] for ops in (before, after))
-        return [*first, Launch(plan, tensors, tensors[2:], conv.layer), *last]
+        return [*first, call, *last]
 
     def compile(self, source: str) -> Any:
         code, module = nvrtc.machine_code(source, self._capability), cupy.cuda.Module()

@@ -13,12 +13,11 @@ from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from cnnctl.backends.base import Algorithm, Unsupported
 from cnnctl.backends.cuda.driver import broken_cudnn
-from cnnctl.backends.cuda.staging import Problem
+from cnnctl.backends.cuda.staging import CUDNN, Problem
 from cnnctl.errors import InputError, RunError
 from cnnctl.graph.dtypes import DType
 from cnnctl.graph.ops import Geometry
 
-PREFIX = "cudnn_"
 LIBRARIES = ("cudart", "cublasLt", "nvrtc")  # that cuDNN opens by name. Without the second it aborts
 HEURISTICS = [cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK]
 MATH_TYPES = {
@@ -98,7 +97,7 @@ class Cudnn:
             try:
                 graph, tensors = self._graph(problem)
                 knobs = {cudnn.knob_type.__members__[name.upper()]: value for name, value in algorithm.knobs}
-                graph.create_execution_plan(int(algorithm.name.removeprefix(PREFIX)), knobs)
+                graph.create_execution_plan(int(algorithm.name.removeprefix(CUDNN)), knobs)
                 _restrict(graph, algorithm.math_type)
                 self._plans[problem, algorithm] = self._built(
                     graph, graph.get_execution_plan_count() - 1, tensors
@@ -118,7 +117,7 @@ class Cudnn:
             with contextlib.suppress(*DECLINED):  # which includes the plans that were just deselected
                 engine, knobs = graph.get_engine_and_knobs_at_index(index)
                 named = tuple(sorted((knob.name.lower(), value) for knob, value in knobs.items()))
-                algorithm = Algorithm(f"{PREFIX}{engine}", named, True, math_type)
+                algorithm = Algorithm(f"{CUDNN}{engine}", named, True, math_type)
                 self._plans[problem, algorithm] = self._built(graph, index, tensors)
                 yield algorithm
 

@@ -130,6 +130,14 @@ class _Table:
                 k.set(totals[store], combine(store, k.get(totals[store]), value))
             else:
                 k.store(args.element(store.target, position), value, self.lanes)
+                self._pad(args, store.target, position)
+
+    def _pad(self, args: Arguments, target: Tensor, position: Sequence[Expr]) -> None:
+        """A target with more channels than the map gets zeros in the rest, from each row's last thread."""
+        channels = self.shape[-1]
+        if (extra := max(target.shape[-1:], default=1) - channels) > 0:
+            with args.kernel.when(position[-1].equals(channels - self.lanes)):
+                args.kernel.store(args.element(target, [*position[:-1], channels]), 0, extra)
 
     def _combine(
         self, args: Arguments, totals: dict[Store, Variable], part: Expr, first_column: Expr, slot: Expr

@@ -1,0 +1,106 @@
+"""The copies around cuDNN: each alone in NumPy, and then what a whole step makes of them."""
+
+import numpy as np
+import pytest
+from hypothesis import assume, example, given, settings
+from hypothesis import strategies as st
+
+from cnnctl.backends.cuda.staging import ROLES, Problem, Ready, staged
+from cnnctl.backends.reference.evaluate import convolve, run_op
+from cnnctl.compiler.copies import with_copies
+from cnnctl.graph.dtypes import DType
+from cnnctl.graph.ops import Conv, Geometry, Map, Store
+from cnnctl.graph.tensor import Tensor
+from cnnctl.job import parse_job
+from cnnctl.kernels.gpu.transposing import Transposing, Transposition
+from cnnctl.training.blueprint import Blueprint, backend_for
+from cnnctl.training.synthetic import random_data, synthetic_trainer
+from tests.backends import cases
+
+
+def pairs(low, high):
+    return st.tuples(st.integers(low, high), st.integers(low, high))
+
+
+def convolution(kind, geometry):
+    types = [DType.float32 if role == "w" else DType.bfloat16 for role in ROLES[kind]]
+    return Conv.plain(kind, geometry, *map(Tensor, geometry.shapes(kind), types))
+
+
+@pytest.mark.parametrize("kind", cases.PASSES)
+@settings(max_examples=40)
+@given(
+    st.builds(
+        Geometry, st.just(2), pairs(1, 9), *[st.integers(1, 9)] * 2, pairs(1, 5), pairs(1, 3), pairs(0, 3)
+    )
+)
+@example(cases.GEOMETRIES["dilated"])
+@example(cases.GEOMETRIES["grouped"])
+def test_the_copies_keep_the_result(kind, geometry):
+    """NumPy stands in for cuDNN."""
+    assume(min(geometry.out_size) > 0)
+    conv = convolution(kind, geometry)
+    before, ready, after = staged(conv)
+    assert [(t.shape, t.dtype) for t in ready.tensors] == [
+        (s, DType.bfloat16) for s in Problem.of(conv).shapes
+    ]
+    assert Problem.of(ready) == Problem.of(conv)
+    arrays = {t: np.full(t.shape, np.nan) for t in ready.tensors + conv.writes} | cases.random_inputs(conv)
+    for op in before:
+        run_op(op, arrays)
+    a, b, out = (np.moveaxis(arrays[t], 0, 3 * (role == "w")) for t, role in zip(ready.tensors, ROLES[kind]))
+    out[...] = convolve(kind, ready.geometry, a.astype(float), b.astype(float))
+    for op in after:
+        run_op(op, arrays)
+    wanted = convolve(kind, geometry, *(arrays[tensor].astype(float) for tensor in conv.reads))
+    np.testing.assert_allclose(arrays[conv.writes[0]], wanted, atol=1e-10)
+
+
+def test_a_strided_stem_takes_blocks_of_pixels():
+    stem = convolution("forward", Geometry(256, (224, 224), 3, 64, (7, 7), (2, 2), (3, 3)))
+    assert Problem.of(stem).geometry == Geometry(256, (115, 115), 16, 64, (4, 4))
+
+
+LAYERS = [
+    {"type": "conv", "channels": 10, "kernel": 5, "stride": 2, "padding": 2},
+    "tanh",
+    {"type": "conv", "channels": 72},
+    "tanh",
+    "global_avg_pool",
+    {"type": "dense", "units": "classes"},
+]
+
+
+SETTINGS = {"model": {"layers": LAYERS}, "train": {"batch_size": 4}, "optimizer": {"type": "sgd"}}
+DATA = random_data((9, 11, 3), 5, 4)
+
+
+def test_a_step_copies_its_filters_in_two_launches_and_no_feature_map(card):
+    job = parse_job({"name": "step", "device": "cuda", "data": {"train": "unread"}, **SETTINGS})
+    blueprint = Blueprint(job, DATA, backend_for(job))
+    body, launches = blueprint.step.program.body, blueprint.plans[0].launches
+    assert [len(x.writes) for x in launches if isinstance(x.kernel, Transposing)] == [3, 3]
+    others = [op for op in with_copies(body, (), staged) if not isinstance(op, Transposition)]
+    assert len(others) == len(body)
+
+
+def test_a_copy_never_crosses_an_op_that_changes_or_reads_its_tensor():
+    g = cases.GEOMETRIES["strided"]
+    x, y, again, dy = (Tensor(shape, DType.bfloat16) for shape in (g.input_shape, *[g.output_shape] * 3))
+    w, dw = (Tensor(g.filter_shape, DType.float32, persistent=True) for _ in range(2))
+    update = Map(w.shape, (Store(w, w.over(w.shape) - dw.over(w.shape)),))
+    ops = [Conv.plain("forward", g, x, w, y), Conv.plain("backward_filter", g, x, dy, dw), update]
+    result = with_copies([*ops, Conv.plain("forward", g, x, w, again)], (), staged)
+    kinds = [Transposition, Ready, Ready, Transposition, Map, Transposition, Ready]
+    assert list(map(type, result)) == kinds and result[6].reads[1] is result[5].writes[0]
+
+
+def test_steps_through_cudnn_follow_the_reference(card):
+    updates = []
+    for trainer in (synthetic_trainer(DATA, device=name, **SETTINGS) for name in ("cuda", "reference")):
+        before = trainer.weights()
+        trainer.run(np.tile(np.arange(4), 3), [0.1] * 3)
+        updates.append({name: array - before[name] for name, array in trainer.weights().items()})
+    assert card.replays == 2
+    for name, wanted in updates[1].items():
+        assert np.linalg.norm(updates[0][name] - wanted) < 0.02 * np.linalg.norm(wanted), name
