@@ -95,6 +95,7 @@ def test_the_label_column_can_be_named(listed):
         ('path,label\nin/a.png,"cat\nin/b.png,dog\n', "line 2: .*quotation mark"),
         ("path,label\nin/a.png,cat\nin/b.png,Cat\n", "line 3: .*one spelling"),
         ("path,label\nin/a.png,big cat\nin/b.png,big  cat.\n", "line 3: .*one spelling"),
+        ("path,label\nin/a.png,1\nin/b.png,1.0\n", "line 3: .*one spelling"),
         (",path\n0,in/a.png\n1,in/b.png\n", "cannot tell which column"),
         ("path,label\nin/a.png,cat\nin/a.png,dog\n", "line 3: .*one class"),
         ("path,label\nin/a.png,café\n", "line 2: not UTF-8"),

@@ -55,7 +55,11 @@ def test_a_table_gives_the_same_however_it_was_saved(text):
         ("a,y\n1,2\nnan,3\n", "line 3, column 'a'"),
         ("a,y\n1,2\n2020_01,3\n", "line 3, column 'a'"),
         ('a,y\n"1,234",2\n', "thousands or decimals"),
-        ("a;y\n1,5;2\n1.234;3\n", "has a comma"),
+        ("a;y\n1,5;2\n1.23;3\n", "has a comma"),
+        ("a;y\n1,5;950\n2;9.500\n", "line 3, column 'y': does the point"),
+        ('a,y\n"x\ny",1\n', "line 2, column 'a'"),
+        ('a,y\n"1\n",1\n2,x\n', "line 4, column 'y'"),
+        ("0,1,2,3\n5,6,7,8\n", "line 1: is this a header"),
     ],
 )
 def test_a_bad_cell_is_named(text, cause):

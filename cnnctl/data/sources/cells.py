@@ -10,7 +10,7 @@ from functools import cached_property
 
 from cnnctl.data.sources.mask_files import MaskFiles
 from cnnctl.data.sources.paths import names_an_image
-from cnnctl.data.sources.table import Table, is_number
+from cnnctl.data.sources.table import Table, flaw_in, is_number
 from cnnctl.errors import InputError
 from cnnctl.tasks.annotations import SEPARATORS, Annotation, Numbers, flags_of, task_for_numbers
 from cnnctl.tasks.labels import Labels, canonical_name, check_count, named_labels
@@ -49,7 +49,7 @@ class Cells(Annotation):
         tags = _tags(dict.fromkeys(self._first), separators)
         holders = {name: cell for cell, names in reversed(tags.items()) for name in names}
         check_count(len(holders), self.origin)
-        self._refuse_two_spellings(reversed(holders), lambda name: self._first.index(holders[name]))
+        self._refuse_misspelt(reversed(holders), lambda name: self._first.index(holders[name]))
         if separators == SEPARATORS:
             self._refuse_spaces(tags)
         self._refuse_two_answers(
@@ -81,7 +81,7 @@ class Cells(Annotation):
             raise InputError(f"{self.origin}: its labels are numbers, not classes. Set task: regression.")
         if all(map(names_an_image, distinct)):
             raise InputError(f"{self.origin}: its labels are image files. For masks, set task: segmentation.")
-        self._refuse_two_spellings(distinct, names.index)
+        self._refuse_misspelt(distinct, names.index)
         self._refuse_two_answers(str, "Give it one class.")
         return named_labels(names, self.origin)
 
@@ -93,12 +93,14 @@ class Cells(Annotation):
             )
         return self.columns[0]
 
-    def _refuse_two_spellings(self, names: Iterable[str], row_of: Callable[[str], int]) -> None:
-        """Cat beside cat is a slip that would split a class. Single letters may well differ by case."""
+    def _refuse_misspelt(self, names: Iterable[str], row_of: Callable[[str], int]) -> None:
+        """Cat beside cat is a slip that would split a class."""
         spellings: dict[str, str] = {}
         for given in names:
             name = canonical_name(given)
-            if len(name) > 1 and (other := spellings.setdefault(_gist(name), name)) != name:
+            if flaw := flaw_in(name):
+                raise self.table.mistake(row_of(given), f"the class {flaw}")
+            if (other := spellings.setdefault(_gist(name), name)) != name:
                 problem = f"the class {name!r} is also spelt {other!r}. Use one spelling."
                 raise self.table.mistake(row_of(given), problem)
 
@@ -140,5 +142,7 @@ def _lists_names(cell: str, cells: set[str]) -> bool:
 
 
 def _gist(name: str) -> str:
-    """Without case, character width, spaces, invisible characters and a final full stop."""
-    return re.sub(r"[\s\u00ad\u200b\ufeff]|\.$", "", unicodedata.normalize("NFKC", name)).casefold()
+    """Without case, character width, spaces, invisible characters, and a final full stop or .0."""
+    if len(name) == 1:  # letters may well differ by case
+        return name
+    return re.sub(r"[\s\u00ad\u200b\ufeff]|\.0?$", "", unicodedata.normalize("NFKC", name)).casefold()

@@ -59,6 +59,11 @@ class Sheet:
             )
         if header := self._header_above(samples[0], titled, widest):
             return self._table(header.cells, header.place + 1)
+        if len(cells := samples[0].cells) > 3 and cells == [*map(str, range(len(cells)))]:  # as pandas writes
+            raise InputError(
+                f"{self.path}, line {self._lines[samples[0].place]}: is this a header of numbers, or a "
+                "sample? Give the columns a header of names."
+            )
         return self._table([str(at + 1) for at in range(len(samples[0].cells))], samples[0].place)
 
     def _header_above(self, first: Row, titled: list[Row], widest: int) -> Row | None:

@@ -22,7 +22,7 @@ BORDER, BREAK = "\0", "\x1e"  # between its cells, and in place of a line break 
 BLOCK = 2**16  # cells that are converted at a time
 CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 NUMBER = re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][+-]?[0-9]+)?")
-THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2},[0-9]{3}")
+THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,21 +48,16 @@ class Table:
         return at
 
     def cells(self, column: int) -> list[str]:
-        return list(map(str.strip, _read(self.records, [column], object)[:, 0].tolist()))
+        return [
+            cell.replace(BREAK, "\n").strip() for cell in _read(self.records, [column], object)[:, 0].tolist()
+        ]
 
     def texts(self, column: int, what: str) -> list[str]:
         """Cells of which none may be empty."""
         texts = self.cells(column)
         for text in dict.fromkeys(texts):
-            if not text:
-                raise self.mistake(texts.index(text), f"the {what} is missing. Fill it in or remove the row.")
-            if control := CONTROL.search(text):
-                problem = (
-                    "a line break. Is a quotation mark left open?"
-                    if control[0] == BREAK
-                    else f"the control character {control[0]!r}. Remove it."
-                )
-                raise self.mistake(texts.index(text), f"the {what} holds {problem}")
+            if flaw := flaw_in(text):
+                raise self.mistake(texts.index(text), f"the {what} {flaw}")
         return texts
 
     def files(self, column: int, what: str) -> list[str]:
@@ -77,6 +72,8 @@ class Table:
                 values[rows] = _read([each.replace(",", ".") for each in self.records[rows]], columns, float)
             if not (abs(values[rows]) < LARGEST).all():
                 raise self._no_number(rows, columns, remedy)
+        if self.delimiter == ";" and self._holds("."):
+            self._refuse_doubtful_points(columns)
         if self._holds(",") and (self.delimiter != ";" or self._holds(".")):
             self._refuse_doubtful_commas(columns)
         return values
@@ -110,6 +107,14 @@ class Table:
         cause = f"{cell[:40]!r} is not a number" if cell else "the cell is empty"
         return self.mistake(row, f"{cause}. Fill in a number or remove the row{remedy}.", column)
 
+    def _refuse_doubtful_points(self, columns: Sequence[int]) -> None:
+        """Where semicolons part the cells, 9.500 may be thousands, unless some number has a decimal point."""
+        cells = (cell for _, _, cell in self._each(slice(0, None), range(len(self.header))))
+        if not any("." in cell and is_number(cell) and not THOUSANDS.fullmatch(cell) for cell in cells):
+            for row, column, cell in (each for each in self._each(slice(0, None), columns) if "." in each[2]):
+                problem = f"does the point in {cell!r} mark thousands or decimals?"
+                raise self.mistake(row, f"{problem} Leave it out, or use a comma for decimals.", column)
+
     def _refuse_doubtful_commas(self, columns: Sequence[int]) -> None:
         """A column's commas are decimal if semicolons part the cells, or if one cannot mark thousands."""
         commas, decimal, point = dict[int, tuple[int, str]](), set[int](), ""
@@ -141,6 +146,13 @@ class Lines(Sequence[str]):
 
     def __getitem__(self, row: int) -> str:  # type: ignore[override]  # nothing slices them
         return f"{self.file}:{self.numbers.item(row)}"
+
+
+def flaw_in(name: str) -> str | None:
+    if control := CONTROL.search(name):
+        remedy = "Is a quotation mark left open?" if control[0] == "\n" else "Remove it."
+        return f"holds the control character {control[0]!r}. {remedy}"
+    return None if name else "is missing. Fill it in or remove the row."
 
 
 def is_number(cell: str) -> bool:
