@@ -11,7 +11,7 @@ import numpy as np
 from cnnctl.errors import InputError
 from cnnctl.installation import needs_extra
 from cnnctl.training.checkpoint import Checkpoint
-from cnnctl.training.files import write_file, writing
+from cnnctl.training.files import write_file
 
 
 def _safetensors(checkpoint: Checkpoint) -> bytes:
@@ -40,7 +40,4 @@ FORMATS: dict[str, Callable[[Checkpoint], bytes]] = {
 def export(checkpoint: Checkpoint, path: Path) -> None:
     if path.suffix.lower() not in FORMATS:
         raise InputError(f"{path}: cannot tell the format. End the name with {' or '.join(FORMATS)}.")
-    content = FORMATS[path.suffix.lower()](checkpoint)
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-    write_file(path, content)
+    write_file(path, FORMATS[path.suffix.lower()](checkpoint))

@@ -7,12 +7,13 @@ from typing import Literal
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from PIL import Image
 
 import cnnctl
 from cnnctl import InputError, RunError
-from cnnctl.export.onnx import model_of, operators, run
+from cnnctl.export.onnx import model_of, operators, proof
 from cnnctl.export.onnx.network import translate
 from cnnctl.export.onnx.nodes import Nodes
 from cnnctl.graph import maths
@@ -21,6 +22,12 @@ from cnnctl.layers.resampling import shifted
 from tests.layers.harness import CLASSES, Probe, parsed
 from tests.layers.test_parity import CASES, SHAPE
 from tests.runs import CLASSES as NAMES
+
+
+def run(model, x):
+    onnx.checker.check_model(model, full_check=True)
+    return proof.run(model.SerializeToString(), x)
+
 
 MANUAL = Path(__file__).parents[2] / "docs" / "export.md"
 
@@ -49,7 +56,7 @@ def assert_exports(layers):
     (y,) = translate(nodes, parsed(layers), given, {"output": CLASSES}, weights).values()
     model = model_of(nodes, {"x": (SHAPE[2], *SHAPE[:2])}, {"y": (y.name, (y.channels, y.height, y.width))})
     probe.run()
-    theirs = run(model.SerializeToString(), probe.values[probe.x])[0].transpose(0, 2, 3, 1)
+    theirs = run(model, probe.values[probe.x])[0].transpose(0, 2, 3, 1)
     np.testing.assert_allclose(theirs, probe.read(probe.y), rtol=1e-4, atol=1e-4)
 
 
@@ -80,7 +87,7 @@ def test_the_file_takes_any_batch_and_names_only_its_classes(job, cli):
     model, x = onnx.load("m.onnx"), np.load("tiny.npz")["x"]
     assert json.loads({entry.key: entry.value for entry in model.metadata_props}["classes"]) == NAMES
     assert {"Conv", "BatchNormalization", "Relu", "Gemm"} <= {node.op_type for node in model.graph.node}
-    (logits,) = run(model.SerializeToString(), x[..., None] / 255)
+    (logits,) = run(model, x[..., None] / 255)
     assert logits.shape == (64, 3)
     assert [NAMES[i] for i in logits.argmax(1)] == [p.classes[0] for p in cnnctl.load(folder).predict(x)]
 
@@ -97,6 +104,7 @@ def test_a_wrong_translation_never_replaces_the_file(job, monkeypatch):
 def test_a_missing_extra_gives_the_install_command(job, cli, monkeypatch):
     folder = cnnctl.train(job).folder
     monkeypatch.delitem(sys.modules, "cnnctl.export.onnx")
+    monkeypatch.delitem(sys.modules, "cnnctl.export.onnx.proof")
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     status, _, error = cli("export", folder, "--to", "m.onnx")
     assert status == 2 and "[onnx]" in error
@@ -130,3 +138,18 @@ def test_the_manuals_client_agrees_with_predict(job, resize, modes, monkeypatch,
         logits = runpy.run_path("client.py")["logits"].ravel()
         assert capsys.readouterr().out.strip() == prediction.classes[0]
         assert 1 / np.exp(logits - logits.max()).sum() == pytest.approx(prediction.probabilities[0], abs=1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int64", "float32"])
+def test_features_of_any_type_go_in_and_values_come_out_in_their_own_units(job, dtype):
+    x = np.random.default_rng(0).integers(0, 9, (12, 3)).astype(dtype)
+    np.savez("rows.npz", x=x, y=100 + 20.5 * x[:, 0])
+    table = {
+        "data": {"train": "rows.npz"},
+        "model": {"layers": [{"type": "dense", "units": 1}]},
+        "loss": "mse",
+    }
+    model = cnnctl.load(cnnctl.train(table, ["device=reference", "train.epochs=1"]))
+    model.export("m.onnx")
+    (values,) = onnxruntime.InferenceSession("m.onnx").run(None, {"features": x.astype(np.float32)})
+    assert values[:, 0] == pytest.approx([each.values["y"] for each in model.predict(x)], rel=1e-5)

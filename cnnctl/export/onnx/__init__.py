@@ -1,4 +1,4 @@
-"""A trained network as an ONNX model, which must prove in onnxruntime that it computes what cnnctl does."""
+"""A trained network as an ONNX model, with its normalisation inside and its resize rule as metadata."""
 
 from __future__ import annotations
 
@@ -8,30 +8,26 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime
 from onnx import TensorProto, helper
 
-from cnnctl.data import Preprocessing, Samples, Signature
+from cnnctl.data import Preprocessing, Signature
 from cnnctl.data.decoder import BACKGROUND, DRAFT_MARGIN
 from cnnctl.data.preprocessing import WHITE
-from cnnctl.data.samples import Array
-from cnnctl.errors import InputError, RunError
+from cnnctl.errors import InputError
 from cnnctl.export.onnx.network import translate
 from cnnctl.export.onnx.nodes import Nodes
 from cnnctl.export.onnx.operators import Value
+from cnnctl.export.onnx.proof import verify
 from cnnctl.graph.tensor import Shape
 from cnnctl.installation import VERSION
 from cnnctl.job import Job
 from cnnctl.layers import INPUT, OUTPUT
 from cnnctl.tasks import Task
-from cnnctl.training.checkpoint import Checkpoint
+from cnnctl.training.checkpoint import Arrays, Checkpoint
 from cnnctl.training.resuming import recorded_job
-from cnnctl.training.trained import Trained
 
 OPSET, IR_VERSION = 17, 8  # the oldest with LayerNormalization, so that old runtimes open the file too
 MAX_BYTES = 2**31 - 2**24  # of weights: protobuf's limit, less room for the nodes
-TOLERANCE = 1e-3  # as a share of the largest output, or of 1
-TRIAL_ROWS = 2
 
 
 def encode(checkpoint: Checkpoint) -> bytes:
@@ -39,6 +35,12 @@ def encode(checkpoint: Checkpoint) -> bytes:
     if 4 * sum(array.size for array in weights.values()) > MAX_BYTES:
         raise InputError("the weights exceed the 2 GiB of an ONNX file. Export them as .safetensors.")
     job = recorded_job(checkpoint.record, device="cpu", precision="float32", threads="auto", memory={})
+    content: bytes = _model(job, signature, weights).SerializeToString()
+    verify(content, job, checkpoint)
+    return content
+
+
+def _model(job: Job, signature: Signature, weights: Arrays) -> onnx.ModelProto:
     nodes, (inputs, outputs) = Nodes(), _outside_names(signature)
     given = {name: _normalised(nodes, inputs[name], rule) for name, rule in signature.inputs.items()}
     found = translate(nodes, job.model.resolved_layers, given, signature.widths, weights)
@@ -54,9 +56,7 @@ def encode(checkpoint: Checkpoint) -> bytes:
         "outputs": {outputs[name]: task.model_dump(mode="json") for name, task in signature.outputs.items()},
     }
     helper.set_model_props(model, {key: json.dumps(value) for key, value in metadata.items()})
-    content: bytes = model.SerializeToString()
-    _verify(content, job, checkpoint)
-    return content
+    return model
 
 
 def model_of(
@@ -77,17 +77,6 @@ def model_of(
     )
 
 
-def run(content: bytes, *inputs: Array) -> list[Array]:
-    """The model's outputs for its inputs, each given as (N, H, W, C)."""
-    onnx.checker.check_model(content, full_check=True)
-    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    given = {
-        wanted.name: x.transpose(0, 3, 1, 2).reshape(-1, *wanted.shape[1:]).astype(np.float32)
-        for wanted, x in zip(session.get_inputs(), inputs)
-    }
-    return [np.asarray(each) for each in session.run(None, given)]
-
-
 def _outside_names(signature: Signature) -> tuple[dict[str, str], dict[str, str]]:
     """Those that the job gave stand as they are."""
     usual = "features" if signature.preprocessing.is_rows else "images"
@@ -103,7 +92,8 @@ def _outside_shape(rule: Preprocessing) -> Shape:
 
 def _normalised(nodes: Nodes, x: str, rule: Preprocessing) -> Value:
     """Broadcasting repeats a grey image over the channels of colour weights."""
-    mean, std = (np.reshape(values, (-1, 1, 1)) for values in (rule.mean, rule.std))
+    unit = WHITE[rule.dtype] if rule.is_rows else 1  # images come scaled to 0..1, but features as they are
+    mean, std = (np.reshape(values, (-1, 1, 1)) * unit for values in (rule.mean, rule.std))
     x = nodes.add("Sub", nodes.unflat(x) if rule.is_rows else x, nodes.floats(mean))
     if rule.is_rows:  # what float32 loses of a mean that is large beside the spread
         x = nodes.add("Sub", x, nodes.floats(mean - mean.astype(np.float32)))
@@ -126,7 +116,11 @@ def _result(nodes: Nodes, y: Value, task: Task) -> tuple[str, Shape]:
 def _client_rule(rule: Preprocessing) -> dict[str, Any]:
     """All that a client must do to an image file or a table. The graph does the rest."""
     if rule.is_rows:
-        return {"columns": rule.columns, "channels": rule.channels, "dtype": rule.dtype}
+        return {
+            "columns": rule.columns,
+            "channels": rule.channels,
+            "dtype": rule.dtype if rule.scale == 1 else "float32",
+        }
     return {
         **rule.model_dump(
             include={"size", "resize", "interpolation", "dtype", "pages", "percentiles"}, exclude_none=True
@@ -135,29 +129,3 @@ def _client_rule(rule: Preprocessing) -> dict[str, Any]:
         "background": BACKGROUND,
         "jpeg_min_side": DRAFT_MARGIN * max(rule.size),
     }
-
-
-def _verify(content: bytes, job: Job, checkpoint: Checkpoint) -> None:
-    signature, rng = checkpoint.record.signature, np.random.default_rng(0)
-    trials = {name: _trial(rule, rng) for name, rule in signature.inputs.items()}
-    sizes = np.full((TRIAL_ROWS, 2), signature.preprocessing.size, np.int32)
-    samples = Samples(trials, {}, np.arange(TRIAL_ROWS, dtype=np.int32), sizes=sizes)
-    batches = list(Trained(job, checkpoint.record, checkpoint.weights.tensors).outputs(samples))
-    results = run(content, *(trials[name] * rule.scale for name, rule in signature.inputs.items()))
-    for (name, task), theirs in zip(signature.outputs.items(), results):
-        values = np.concatenate([batch[name].values for batch in batches])[..., : len(task.names)]
-        factor, offset = map(np.array, task.restored() or (1.0, 0.0))
-        ours = (values * factor + offset).transpose(0, 3, 1, 2).reshape(theirs.shape)
-        error = (np.maximum(abs(theirs - ours) - abs(np.spacing(theirs)), 0) / factor).max()
-        if not error <= TOLERANCE * max(1, abs(values).max()):
-            raise RunError(
-                f"onnxruntime's outputs differ from cnnctl's by {error:.3g}, so no file was written. "
-                "Export as .safetensors, and report this with the run's job.yaml."
-            )
-
-
-def _trial(rule: Preprocessing, rng: np.random.Generator) -> Array:
-    """Noise as bright and as varied as the training data."""
-    mean, std = (np.array(values[: rule.shape[2]]) for values in (rule.mean, rule.std))
-    pixels = rng.normal(mean, std, (TRIAL_ROWS, *rule.shape)).astype(np.float32)
-    return np.asarray(pixels.clip(0, 1) * WHITE[rule.dtype] if rule.unit_range else pixels, rule.dtype)
