@@ -66,7 +66,9 @@ def upright_size(item: Item) -> tuple[int, int]:
         _check_pixels(image, 1)
         if image.format == "TIFF":
             return _upright(image).size[::-1]
-        turned = "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        # Asking a PNG file that has no metadata so far would decode it.
+        tagged = image.format != "PNG" or "exif" in image.info
+        turned = tagged and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
         return image.size if turned else image.size[::-1]
     return 0, 0
 

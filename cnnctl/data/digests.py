@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import reduce
 
 import numpy as np
 
@@ -18,6 +19,11 @@ def row_digests(x: Array) -> Array:
     content, length, sha256 = x.data.cast("B"), x[0].nbytes, hashlib.sha256
     each = (sha256(content[start : start + length]).digest() for start in range(0, len(content), length))
     return np.fromiter(each, "S8", len(x)).view("<u8")
+
+
+def joint_digests(inputs: Sequence[Array]) -> Array:
+    """Of samples that have several inputs, whose order counts."""
+    return reduce(lambda joint, own: joint * np.uint64(0x9E3779B97F4A7C15) + own, inputs)
 
 
 def fingerprint(splits: Mapping[str, Samples], tasks: Mapping[str, Task]) -> str:

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from cnnctl.data.conform import conform, fixed_policies, skipped, training_policies
+from cnnctl.data.conform import conform, skipped
 from cnnctl.data.digests import fingerprint
+from cnnctl.data.policies import fixed_policies, training_policies
 from cnnctl.data.preprocessing import Expected
 from cnnctl.data.samples import Data, Downloaded, Progress, Samples
 from cnnctl.data.signature import Signature
@@ -38,21 +39,17 @@ def load_data(
     outputs: Wanted | None = None,
 ) -> Data:
     """The training data decides the signature, unless a trained model's is `expected`."""
-    outputs, expected = (
-        outputs or {OUTPUT: (Task.parse("classification"), spec.label or ())},
-        expected or Expected(),
+    outputs = outputs or {OUTPUT: (Task.parse("classification"), spec.label or ())}
+    expected = expected or Expected()
+    sources = _sources(
+        spec, columns_for(spec, outputs, expected if isinstance(expected, Signature) else None)
     )
-    known = expected if isinstance(expected, Signature) else None
-    sources = _sources(spec, columns_for(spec, outputs, known))
     first = sources["train"]
-    tasks = (
-        known.outputs if known else {n: task.fitted(first.annotations[n]) for n, (task, _) in outputs.items()}
-    )
-    policies = (
-        fixed_policies(expected.inputs)
-        if isinstance(expected, Signature)
-        else training_policies(spec, expected, first)
-    )
+    if isinstance(expected, Signature):
+        tasks, policies = expected.outputs, fixed_policies(expected.inputs)
+    else:
+        tasks = {name: task.fitted(first.annotations[name]) for name, (task, _) in outputs.items()}
+        policies = training_policies(spec, expected, first)
     splits = {}
     for name, source in sources.items():
         splits[name], decodings = conform(source, tasks, policies, progress)
@@ -158,7 +155,11 @@ def _split(
         regardless = held_out(y, linked(groups), fraction, spec.split_seed)
         if len(np.unique(y[regardless])) > len(np.unique(y[chosen])):
             chosen = regardless
-            notes.append("Some classes consist of copies of one sample, so copies both train and validate.")
+            leaked = np.isin(samples.digests[rows[chosen]], samples.digests[rows[~chosen]]).sum()
+            notes.append(
+                f"Some classes have only copies, so copies are not kept together: {leaked:,} validation "
+                "sample(s) also train, which flatters the scores. Remove the copies, or those classes."
+            )
     if not chosen.any():
         raise InputError(
             f"{source.origin}: too few {'groups' if spec.group else 'samples'} to hold any out and "

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from operator import itemgetter
+from typing import TypeAlias
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from cnnctl.data.masks import Tile, tiles
 from cnnctl.data.preprocessing import Decoding
 from cnnctl.data.samples import Array, Samples
 from cnnctl.tasks.masks import IGNORED
+
+Answers: TypeAlias = "Array | list[Array]"  # one for each sample; whole masks differ in size
 
 
 def count_pieces(samples: Samples, rule: Decoding) -> int:
@@ -55,6 +58,14 @@ def by_sample(
             for name, classes in piece.items():
                 masks.setdefault(name, np.empty(size, np.uint8))[tile.place] = classes[tile.kept]
         yield masks
+
+
+def by_output(answers: Sequence[Mapping[str, Array]], samples: Samples, rule: Decoding) -> dict[str, Answers]:
+    """The same, for all samples at once."""
+    if rule.resize != "patch":
+        return {name: np.concatenate([batch[name] for batch in answers]) for name in answers[0]}
+    whole = list(by_sample(answers, samples, rule))
+    return {name: [masks[name] for masks in whole] for name in answers[0]}
 
 
 def _tiled(samples: Samples, rule: Decoding) -> Iterator[tuple[int, Tile]]:

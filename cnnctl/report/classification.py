@@ -7,25 +7,12 @@ from typing import ClassVar
 
 import numpy as np
 
-from cnnctl.data import Samples
-from cnnctl.data.samples import Array
-from cnnctl.report.pictures import thumbnail
-from cnnctl.tasks import Scores
+from cnnctl.report.cases import Case, Validated
 from cnnctl.tasks.classification import ClassScores
 
 # Beyond these, the classes with the most mistakes are the ones shown.
 MATRIX_CLASSES = 25
 TABLE_CLASSES = 200
-MISTAKES = 24
-
-
-@dataclass(frozen=True)
-class Mistake:
-    sample: str
-    label: str
-    answer: str
-    probability: float  # of the answer
-    picture: str | None
 
 
 @dataclass(frozen=True)
@@ -33,36 +20,26 @@ class Findings:
     template: ClassVar[str] = "classification.html"
     per_class: dict[str, ClassScores]
     confusion: dict[str, list[int]]  # for each true class, the counts of these same classes as answers
-    mistakes: list[Mistake]
+    worst: list[Case]
     wrong: int
     classes: int
 
 
-def findings(
-    scores: Scores, samples: Samples, x: Array, labels: Array, answers: Array, certainty: Array
-) -> Findings:
-    names = [*scores.per_class]
-    wrong = np.flatnonzero(labels != answers)
-    worst = wrong[np.argsort(-certainty[wrong], kind="stable")[:MISTAKES]]
+def findings(own: Validated) -> Findings:
+    """Each of its answers is a class, and that class's probability."""
+    names, labels = own.task.names, own.y[own.samples.rows]
+    answers, certainty = np.asarray(own.answers).T
+    answers, wrong = answers.astype(int), labels != answers
     trouble = np.bincount(np.concatenate([labels[wrong], answers[wrong]]), minlength=len(names))
     ranked = np.argsort(-trouble, kind="stable")
     listed, crossed = np.sort(ranked[:TABLE_CLASSES]), np.sort(ranked[:MATRIX_CLASSES])
     return Findings(
-        {names[i]: scores.per_class[names[i]] for i in listed},
+        {names[i]: own.scores.per_class[names[i]] for i in listed},
         {
             names[i]: np.bincount(answers[labels == i], minlength=len(names))[crossed].tolist()
             for i in crossed
         },
-        [
-            Mistake(
-                samples.name(row),
-                names[labels[i]],
-                names[answers[i]],
-                certainty[i],
-                thumbnail(x[row]),
-            )
-            for i, row in zip(worst, samples.rows[worst])
-        ],
-        len(wrong),
+        own.worst(certainty * wrong, own.told(lambda answer: f"as {names[int(answer[0])]}, {answer[1]:.0%}")),
+        int(wrong.sum()),
         len(names),
     )

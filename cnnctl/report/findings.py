@@ -8,25 +8,18 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from cnnctl.data import Data, Samples
-from cnnctl.data.pieces import by_sample
+from cnnctl.data import Data
+from cnnctl.data.pieces import by_output
 from cnnctl.data.samples import Array
 from cnnctl.report import classification
+from cnnctl.report.cases import Case, Validated
 from cnnctl.report.charts import Axis
 from cnnctl.report.pictures import overlaid, thumbnail
-from cnnctl.tasks import Classification, Regression, Scorer, Scores, Task
+from cnnctl.tasks import Classification, Regression, Scorer, Similarity, Task
 from cnnctl.tasks.scoring import Batch
 
-WORST, WORST_MASKS = 24, 12
+WORST_MASKS = 12
 MOST_PLOTS, MOST_DOTS, MOST_LISTED = 6, 1000, 200
-
-
-@dataclass(frozen=True)
-class Case:
-    sample: str
-    pictures: list[str]
-    truth: str
-    answer: str
 
 
 @dataclass(frozen=True)
@@ -47,41 +40,15 @@ class Findings:
     plots: Sequence[Scatter] = ()
 
 
-@dataclass(frozen=True)
-class Validated:
-    """One output on the validation data."""
-
-    task: Task
-    scores: Scores
-    samples: Samples
-    images: list[Array]
-    y: Array  # of all rows
-    answers: list[Array]  # in the order of the samples' rows
-
-    def worst(self, errors: Array, case: Callable[[int, Array], Case], most: int = WORST) -> list[Case]:
-        order = np.argsort(-errors, kind="stable")[:most]
-        return [case(self.samples.rows[i], self.answers[i]) for i in order if errors[i] > 0]
-
-    def case(self, row: int, answer: Array, text: str) -> Case:
-        pictures = [*filter(None, (thumbnail(x[row]) for x in self.images))]
-        return Case(self.samples.name(row), pictures, self.task.label(self.y[row]), text)
-
-    @property
-    def table(self) -> dict[str, dict[str, Any]]:
-        return {name: vars(each) for name, each in [*self.scores.per_class.items()][:MOST_LISTED]}
-
-
 def findings_of(data: Data, scorer: Scorer, batches: Iterable[Batch]) -> dict[str, Any]:
     """By output, from the best checkpoint's `batches` on the validation data."""
     if (val := data.val) is None:
         return {}
     scores, kept = scorer.score_and_keep(batches, len(val), _kept)
-    answers, found = list(by_sample(kept, val, data.preprocessing)), {}
+    answers, found = by_output(kept, val, data.preprocessing), {}
     for name, task in data.signature.outputs.items():
         images = [val.inputs[data.signature.main]] if task.per_pixel else [*val.inputs.values()]
-        own = Validated(
-            task, scores.outputs.get(name, scores), val, images, val.targets[name], [a[name] for a in answers]
-        )
+        own = Validated(task, scores.outputs.get(name, scores), val, images, val.targets[name], answers[name])
         found[name] = BY_TASK.get(task.type, _plain)(own)
     return found
 
@@ -94,22 +61,17 @@ def _kept(task: Task, values: Array) -> Array:
     return answers
 
 
-def _classification(own: Validated) -> classification.Findings:
-    answers, certainty = np.array(own.answers).T
-    return classification.findings(
-        own.scores, own.samples, own.images[0], own.y[own.samples.rows], answers.astype(int), certainty
-    )
+def _table(own: Validated) -> dict[str, dict[str, Any]]:
+    return {name: vars(each) for name, each in [*own.scores.per_class.items()][:MOST_LISTED]}
 
 
 def _regression(own: Validated) -> Findings:
     assert isinstance(own.task, Regression)
-    actual, answers = own.y[own.samples.rows], np.array(own.answers)
+    actual, answers = own.y[own.samples.rows], np.asarray(own.answers)
     errors = (abs(answers - actual) / own.task.std).sum(axis=1)
-    worst = own.worst(
-        errors, lambda row, answer: own.case(row, answer, "; ".join(f"{v:.4g}" for v in answer))
-    )
+    worst = own.worst(errors, own.told(lambda answer: "; ".join(f"{value:.4g}" for value in answer)))
     plots = [_scatter(*each) for each in zip(own.task.names[:MOST_PLOTS], actual.T, answers.T)]
-    return Findings(own.table, worst, "The true value, then the model's.", plots)
+    return Findings(_table(own), worst, "The true value, then the model's.", plots)
 
 
 def _scatter(title: str, actual: Array, answers: Array) -> Scatter:
@@ -122,17 +84,16 @@ def _scatter(title: str, actual: Array, answers: Array) -> Scatter:
 
 
 def _multi_label(own: Validated) -> Findings:
-    def case(row: int, answer: Array) -> Case:
-        return own.case(row, answer, str(own.task.prediction("", answer, 1).cells()["classes"]))
-
-    misses = abs(np.array(own.answers) - own.y[own.samples.rows]).max(axis=1)
-    return Findings(own.table, own.worst(misses, case), "The true classes, then the model's.")
+    case = own.told(lambda answer: str(own.task.prediction("", answer, 1).cells()["classes"]))
+    misses = abs(np.asarray(own.answers) - own.y[own.samples.rows]).max(axis=1)
+    return Findings(_table(own), own.worst(misses, case), "The true classes, then the model's.")
 
 
 def _similarity(own: Validated) -> Findings:
-    distances, same = np.array(own.answers)[:, 0], own.y[own.samples.rows, 0] > 0
-    errors = np.where(same, 1, -1) * (distances - getattr(own.task, "threshold", 0))
-    worst = own.worst(errors, lambda row, answer: own.case(row, answer, f"at distance {answer[0]:.3g}"))
+    assert isinstance(own.task, Similarity)
+    distances, same = np.asarray(own.answers)[:, 0], own.y[own.samples.rows, 0] > 0
+    errors = np.where(same, 1, -1) * (distances - own.task.threshold)
+    worst = own.worst(errors, own.told(lambda answer: f"at distance {answer[0]:.3g}"))
     return Findings({}, worst, "Pairs on the wrong side of the threshold.")
 
 
@@ -147,15 +108,15 @@ def _segmentation(own: Validated) -> Findings:
 
     errors = np.array([1 - iou(row, mask) for row, mask in zip(own.samples.rows, own.answers)])
     legend = "Each image under its true mask, then under the model's. The table counts pixels."
-    return Findings(own.table, own.worst(errors, case, WORST_MASKS), legend)
+    return Findings(_table(own), own.worst(errors, case, WORST_MASKS), legend)
 
 
 def _plain(own: Validated) -> Findings:
-    return Findings(own.table, [], "")
+    return Findings(_table(own), [], "")
 
 
 BY_TASK: dict[str, Callable[[Validated], Any]] = {
-    "classification": _classification,
+    "classification": classification.findings,
     "regression": _regression,
     "multi_label": _multi_label,
     "similarity": _similarity,

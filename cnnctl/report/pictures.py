@@ -50,9 +50,8 @@ def thumbnail(pixels: NDArray[Any]) -> str | None:
         return None
     image = visible(pixels)
     image.thumbnail((SIDE, SIDE))
-    kind = (
-        "png" if max(image.size) <= 64 else "jpeg"
-    )  # tiny ones are enlarged, and so would be their artefacts
+    # Tiny ones are enlarged, and so would be a JPEG's artefacts.
+    kind = "png" if max(image.size) <= 64 else "jpeg"
     return f"data:image/{kind};base64,{base64.b64encode(_encoded(image, kind)).decode()}"
 
 

@@ -97,7 +97,8 @@ class MultiLabel(Task):
 
     def answers(self, values: Array) -> Array:
         """Probabilities."""
-        return np.asarray(np.exp(-np.logaddexp(0, -values.reshape(len(values), -1).astype(np.float64))))
+        with np.errstate(over="ignore"):
+            return np.asarray(1 / (1 + np.exp(-values.reshape(len(values), -1).astype(np.float64))))
 
     def prediction(self, path: str, answer: Array, top: int) -> Tags:
         order = best_first(answer, self.threshold)

@@ -71,7 +71,7 @@ def test_copies_never_straddle_the_split_unless_there_is_nothing_else(npz):
     x = np.tile(np.random.default_rng(0).random((20, 4, 4)), (2, 1, 1))
     assert not audit(load_data(DataSpec(train=npz(x=x), val=0.3))).duplicates
     data = load_data(DataSpec(train=npz(x=np.zeros((20, 4, 4)))))
-    assert len(data.val) == 2 and "copies" in data.notes[0]
+    assert len(data.val) == 2 and "2 validation sample(s) also train" in data.notes[0]
 
 
 def test_a_class_missing_from_validation_shifts_nothing(photos, save):

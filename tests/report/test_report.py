@@ -71,9 +71,9 @@ def test_findings_keep_the_most_confused_classes_and_the_most_confident_mistakes
     data = Data(samples, samples, None, Signature(inputs={"x": rule}, outputs=tasks), "", ())
     batches = [{"y": Outputs(values[part], y[part], np.zeros(count // 2))} for part in np.split(y, 2)]
     found = findings_of(data, Scorer(tasks, {"y": 1}), batches)["y"]
-    assert [(m.sample, m.label, m.answer) for m in found.mistakes] == [
-        ("280", "c280", "c3"),
-        ("7", "c7", "c290"),
+    assert [(m.sample, m.truth, m.answer) for m in found.worst] == [
+        ("280", "c280", "as c3, 100%"),
+        ("7", "c7", "as c290, 95%"),
     ]
     names = list(found.confusion)
     assert len(names) == classification.MATRIX_CLASSES and found.confusion["c7"][names.index("c290")] == 1
