@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from cnnctl.compiler.inlining import inlined
+from cnnctl.compiler.masks import with_masks
 from cnnctl.compiler.merging import merged
 from cnnctl.compiler.unrolling import unrolled
 from cnnctl.graph.ops import Map, Op, pruned
@@ -15,7 +16,9 @@ def fuse(ops: Sequence[Op], keep: Collection[Tensor], into_convolutions: bool) -
     """Ops that still write all persistent tensors and those to `keep`."""
     ops = _hoisted(pruned(ops, keep))
     ops = pruned(inlined(unrolled(ops) if into_convolutions else ops, keep, into_convolutions), keep)
-    return pruned(merged(ops, into_convolutions), keep)
+    ops = pruned(merged(ops, into_convolutions), keep)
+    # A convolution hides the time of what it has absorbed behind its own arithmetic.
+    return ops if into_convolutions else pruned(with_masks(ops), keep)
 
 
 def _hoisted(ops: Sequence[Op]) -> list[Op]:

@@ -16,6 +16,7 @@ from cnnctl.graph.dtypes import DType
 from cnnctl.graph.expr import Expr, node, rewrite, walk
 from cnnctl.graph.tensor import Shape, Tensor
 
+BITS = 8  # in a byte
 Pair = tuple[int, int]
 Reduction = Literal["sum", "max"]
 Pass = Literal["forward", "backward_data", "backward_filter"]
@@ -23,11 +24,15 @@ Pass = Literal["forward", "backward_data", "backward_filter"]
 
 @dataclass(frozen=True)
 class Store:
-    """Write `value` to `target`. With `reduce`, the values that broadcast onto one element are combined."""
+    """Write `value` to `target`. With `reduce`, the values that broadcast onto one element are combined.
+
+    If `packed`, each byte of the target takes the truth values of eight channels, from its lowest bit up.
+    """
 
     target: Tensor
     value: Expr
     reduce: Reduction | None = None
+    packed: bool = False
 
 
 @dataclass(frozen=True, eq=False)

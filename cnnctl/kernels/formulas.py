@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 
 from cnnctl.graph.dtypes import DType
-from cnnctl.graph.expr import Expr, Value, as_index, evaluated_at, node, rebuilt, rewrite, walk
+from cnnctl.graph.expr import Expr, Value, as_index, const, evaluated_at, node, rebuilt, rewrite, walk, where
+from cnnctl.graph.ops import BITS, Store
 from cnnctl.graph.tensor import Tensor, flat_offset
 from cnnctl.kernels.language import Kernel, Pointer, resized, vector
+from cnnctl.kernels.vectors import folded
 
 
 class Arguments:
@@ -23,6 +26,15 @@ class Arguments:
     def element(self, tensor: Tensor, position: Sequence[Value]) -> Pointer:
         """Broadcasts as `Tensor.at` does."""
         return self[tensor] + flat_offset(tensor.shape, tensor.at(*position).args)
+
+    def store(self, store: Store, position: Sequence[Expr], value: Expr, lanes: int) -> None:
+        """So many lanes of a store that does not reduce. Those of a packed one must fill a byte."""
+        if store.packed:
+            assert lanes == BITS
+            weights = vector([const(1 << bit, DType.int32) for bit in range(BITS)])
+            value, lanes = folded(where(resized(value, BITS), weights, 0), operator.or_), 1
+            position = [*position[:-1], position[-1] // BITS]
+        self.kernel.store(self.element(store.target, position), value, lanes)
 
     def evaluate(
         self,

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import cnnctl
+from cnnctl.compiler import masks
 from cnnctl.training.checkpoint import read_checkpoint
+from cnnctl.training.synthetic import random_data, synthetic_trainer
 from tests.runs import STEPS, Stopper, outcome, write_job
 
 
@@ -34,6 +36,23 @@ def test_a_resumed_run_repeats_every_bit(gpu, job, tmp_path):
     assert train(job, tmp_path / "stopped", *settings, resume=True) == train(
         job, tmp_path / "whole", *settings
     )
+
+
+@pytest.mark.parametrize("level", [1, 3])
+def test_masks_kept_as_bits_change_no_result(gpu, level, monkeypatch):
+    block = {"type": "residual", "layers": [{"type": "conv", "channels": 16}, "batch_norm"]}
+    layers = [{"type": "conv", "channels": 16}, block, "relu", block, "relu", {"type": "dense", "units": 2}]
+
+    def step():
+        settings = {"device": gpu, "precision": "bfloat16", "memory": level, "train": {"batch_size": 4}}
+        trainer = synthetic_trainer(random_data((5, 5, 3), 2, 4), model={"layers": layers}, **settings)
+        trainer.run(np.arange(4), [0.1])
+        packed = sum(store.packed for op in trainer.blueprint.step.program.body for store in op.stores)
+        return packed, {name: array.tolist() for name, array in trainer.weights().items()}
+
+    none, plain = step()
+    monkeypatch.setattr(masks, "SMALLEST", 2)
+    assert (none, step()) == (0, (2, plain))
 
 
 def test_a_run_moves_between_devices(gpu, job, tmp_path):

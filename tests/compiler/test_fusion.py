@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from cnnctl.backends.reference.evaluate import run_op
+from cnnctl.compiler import masks
 from cnnctl.compiler.fusion import fuse
 from cnnctl.compiler.gradients import gradients
 from cnnctl.graph import maths
@@ -62,12 +63,16 @@ class Sketch:
         return [loss, *gradients(self.graph, loss, self.parameters).values()]
 
 
+def _unwritten(tensor):
+    return np.full(tensor.size, np.nan) if tensor.dtype is DType.float64 else np.zeros(tensor.size, "uint8")
+
+
 def results(ops, keep, sources):
     rng = np.random.default_rng(0)
     storage = {source: rng.standard_normal(source.size) / 4 for source in sources}
     arrays = {}
     for tensor in (tensor for op in ops for tensor in op.tensors):
-        flat = storage.setdefault(tensor.root, np.full(tensor.root.size, np.nan))
+        flat = storage.setdefault(tensor.root, _unwritten(tensor.root))
         arrays[tensor] = flat.reshape(tensor.shape)
     for op in ops:
         run_op(op, arrays)
@@ -84,7 +89,8 @@ def checked_fusion(net, keep, into_convolutions):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_fusion_changes_no_result(seed):
+def test_fusion_changes_no_result(seed, monkeypatch):
+    monkeypatch.setattr(masks, "SMALLEST", 2)
     rng, net = random.Random(seed), Sketch(wide_sums=seed % 4 < 2)
     steps = [net.conv, net.conv, net.norm, net.relu, net.smooth, net.pool, net.through_view, net.with_state]
     maps = [net.conv(net.x)]
@@ -111,6 +117,17 @@ def test_a_norm_and_relu_between_convolutions_take_no_pass_of_their_own():
     kinds = [op.kind for op in ops if isinstance(op, Conv)]
     assert kinds == ["forward", "forward", "backward_filter", "backward_data", "backward_filter"]
     assert [len(op.stores) for op in ops if isinstance(op, Conv) and op.kind == "backward_data"] == [3]
+
+
+def test_a_relu_after_a_sum_leaves_bits_for_its_backward_pass(monkeypatch):
+    monkeypatch.setattr(masks, "SMALLEST", 2)
+    net = Sketch()
+    x = net.conv(net.x)
+    y = net.relu(net.graph.map(lambda a, b: a + b, net.norm(net.conv(x)), x))
+    ops = checked_fusion(net, net.trained(net.conv(y)), into_convolutions=False)
+    (bits,) = (store.target for op in ops for store in op.stores if store.packed)
+    assert bits.nbytes * 8 == y.size and any(bits in op.reads for op in ops)
+    assert all(isinstance(op, Conv) for op in ops if y in op.reads)
 
 
 def test_convolutions_stay_plain_for_devices_that_need_it():

@@ -69,10 +69,9 @@ def _run_map(op: Map, arrays: Arrays, result: Array | None = None) -> None:
     axes = tuple(axis for axis, size in enumerate(op.reduced_shape or ()) if size == 1)
     for store, value in zip(op.stores, evaluate(op.formulas, op.shape, arrays, result)):
         if store.reduce:
-            value = (value.sum(axes) if store.reduce == "sum" else value.max(axes)).reshape(
-                store.target.shape
-            )
-        arrays[store.target][...] = value
+            total = value.sum(axes) if store.reduce == "sum" else value.max(axes)
+            value = total.reshape(store.target.shape)
+        arrays[store.target][...] = np.packbits(value, -1, bitorder="little") if store.packed else value
 
 
 def _run_conv(op: Conv, arrays: Arrays) -> Array:

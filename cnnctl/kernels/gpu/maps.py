@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from cnnctl.graph.dtypes import DType
 from cnnctl.graph.expr import Expr, Value, as_index, walk
 from cnnctl.graph.maths import minimum
-from cnnctl.graph.ops import Map, Store
+from cnnctl.graph.ops import BITS, Map, Store
 from cnnctl.graph.tensor import Tensor, unravel
 from cnnctl.kernels.c import HALVES
 from cnnctl.kernels.formulas import Arguments
@@ -61,6 +61,8 @@ class _Table:
         self.tensors = list(dict.fromkeys(op.reads + self.writes))
 
     def _lanes(self) -> int:
+        if any(store.packed for store in self.op.stores):
+            return BITS
         elements = math.prod(self.shape)
         dtypes = {tensor.dtype for tensor in self.op.tensors}
         lanes = 8 if dtypes.intersection(HALVES) else 2 if DType.float64 in dtypes else 4
@@ -129,7 +131,7 @@ class _Table:
             if store.reduce:
                 k.set(totals[store], combine(store, k.get(totals[store]), value))
             else:
-                k.store(args.element(store.target, position), value, self.lanes)
+                args.store(store, position, value, self.lanes)
                 self._pad(args, store.target, position)
 
     def _pad(self, args: Arguments, target: Tensor, position: Sequence[Expr]) -> None:
