@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +21,7 @@ IGNORED = 255  # in a stored mask: a pixel that no loss or metric counts
 MOST_LISTED = 20  # bad masks, after which the others are not read
 BLOCK_MASKS, BLOCK_VALUES = 32, 2**20  # that a thread works on at a time, at most
 THREADS = 8  # more would wait for each other's turn in Python
+THREADS_PAY_AFTER = 5e-4  # seconds for a mask; smaller ones are mostly Python
 
 
 class Mask(NamedTuple):
@@ -54,11 +56,13 @@ class Masks(ABC):
         """A row for each mask: all `blocks` joined, or kept from an earlier run."""
 
     def blocks(self, reading: Reading) -> Iterator[Array]:
-        """In order, from threads. Bad masks are refused together."""
+        """In order. Bad masks are refused together."""
         rows, faults = range(len(self.names)), dict[int, BadMask]()
         step = max(1, min(BLOCK_MASKS, BLOCK_VALUES // math.prod(reading.shape)))
-        parts = (rows[start : start + step] for start in rows[::step])
-        with ThreadPoolExecutor(THREADS) as pool:
+        parts, started = (rows[start : start + step] for start in rows[::step]), time.perf_counter()
+        yield self._block(reading, next(parts), faults)
+        threads = THREADS if time.perf_counter() - started > step * THREADS_PAY_AFTER else 1
+        with ThreadPoolExecutor(threads) as pool:
             while len(faults) < MOST_LISTED and (wave := [*itertools.islice(parts, THREADS)]):
                 yield from pool.map(lambda part: self._block(reading, part, faults), wave)
         if first := sorted(faults.items())[:MOST_LISTED]:
