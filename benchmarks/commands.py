@@ -1,8 +1,15 @@
-"""Every command as a user runs it, start-up, and two runs that share the cores.
+"""Every command and the Python interface, for each task and device; start-up; runs that share the cores.
 
-python -m benchmarks.commands [sizes] [epochs] [startup] [sharing]
+    python -m benchmarks.commands [TASK ...] [cpu] [opencl] [cuda]
+    python -m benchmarks.commands epochs | startup | sharing
+
+Each cell is "small / large": seconds on 400 samples and on 4,000. A table has twenty times as many rows, and
+segmentation a quarter as many images. Kernels are compiled and images decoded beforehand. The kernels are
+kept for the next time, so the first time takes longer.
 """
 
+import contextlib
+import itertools
 import json
 import os
 import shutil
@@ -11,33 +18,41 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
-SIZES = (1_000, 10_000)
-JOB = """
+import cnnctl
+from benchmarks.workloads import TASKS, write_photos, write_workload
+from cnnctl.backends.devices import list_devices
+from cnnctl.cache import cache_folder
+
+SIZES = (400, 4_000)
+DEVICES = ("cpu", "opencl", "cuda")
+ON_A_DEVICE = {
+    "train": "train job.yaml --out run {device}",
+    "evaluate": "evaluate run {device}",
+    "predict, all": "predict run {everything} --csv answers.csv {device}",
+}
+ON_THE_CPU = {"init": "init {init} --out init.yaml", "check": "check job.yaml"}
+OF_ANY_SIZE = {  # these read no data, or no more than `check` does
+    "predict, one": "predict run {file}",
+    "inspect": "inspect run {file}",
+    "export, weights": "export run --to model.safetensors",
+    "export, ONNX": "export run --to model.onnx",
+    "compare": "compare run",
+    "bench": "bench job.yaml",
+    "tune": "tune job.yaml tune.budget=1",
+}
+WITHOUT_A_JOB = ("--help", "devices", "zoo", "schema", "examples")
+RESNET = """
 data: {train: photos, size: [32, 32], augment: [{type: crop, padding: 4}, flip]}
 model: {zoo: resnet20}
 device: cpu
 train: {epochs: 2}
 """
-COMMANDS = (
-    "init photos --out init.yaml",
-    "check job.yaml",
-    "bench job.yaml --json",
-    "train job.yaml --out run",
-    "evaluate run",
-    "predict run photos --csv answers.csv",
-    "inspect run photos/0/0.jpg",
-    "export run --to model.safetensors",
-    "export run --to model.onnx",
-    "compare run",
-    "devices",
-    "tune job.yaml",
-)
 FIRST_STEP = """
 import os, sys, cnnctl, cnnctl.cli.commands
 class Leaver(cnnctl.Watcher):
@@ -49,44 +64,68 @@ cnnctl.train("job.yaml", out=sys.argv[1], watcher=Leaver())
 
 
 def run(command, folder, *extra):
-    """Seconds and output. The folder has a cache of its own."""
-    environment, started = os.environ | {"CNNCTL_CACHE": str(folder / "cache")}, time.perf_counter()
+    """Seconds and output."""
     arguments = [sys.executable, *(["-c", command, *extra] if extra else ["-m", "cnnctl", *command.split()])]
-    done = subprocess.run(arguments, cwd=folder, env=environment, capture_output=True, text=True)
+    started = time.perf_counter()
+    done = subprocess.run(arguments, cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return time.perf_counter() - started, done.stdout
 
 
-def write_photos(folder, count):
-    rng = np.random.default_rng(0)
-    for number in range(count):
-        (folder / str(number % 10)).mkdir(parents=True, exist_ok=True)
-        pixels = rng.integers(0, 256, (6, 8, 3), np.uint8)
-        Image.fromarray(pixels).resize((64, 48)).save(folder / str(number % 10) / f"{number}.jpg")
+def timed(function, *arguments, **keywords):
+    started = time.perf_counter()
+    function(*arguments, **keywords)
+    return time.perf_counter() - started
 
 
-def sizes(folder):
-    """Each command runs twice, and the second time counts."""
-    columns = []
-    for count in SIZES:
-        write_photos(folder / "photos", count)
-        (folder / "job.yaml").write_text(JOB)
-        columns.append({})
-        for command in (command for command in COMMANDS for _ in range(2)):
-            (folder / "init.yaml").unlink(missing_ok=True)
-            if command.startswith("train"):
-                shutil.rmtree(folder / "run", ignore_errors=True)
-            columns[-1][command] = run(command, folder)[0]
-        shutil.rmtree(folder / "cache" / "tuning", ignore_errors=True)
-    print(f"| Command | {' | '.join(f'{count:,} images, s' for count in SIZES)} |\n|---|---|---|")
-    for command in COMMANDS:
-        print(f"| `{command}` | {' | '.join(f'{column[command]:.2f}' for column in columns)} |")
+def from_python(workload, device):
+    """Calls in a process that has made them before, which also leaves the caches warm for the commands."""
+    setting, times = f"device={device}", {}
+    for out in ("first", "second"):
+        times["train"] = timed(cnnctl.train, "job.yaml", setting, out=f"{device}-{out}")
+        model = cnnctl.load(f"{device}-{out}", setting)
+        times["evaluate"] = timed(model.evaluate)
+        times["predict, all"] = timed(model.predict, workload.everything)
+        times["predict, one, in ms"] = 1000 * statistics.median(
+            timed(model.predict, workload.one) for _ in range(50)
+        )
+    model.inspect(workload.one)
+    return {f"Python: {name}": seconds for name, seconds in times.items()}
+
+
+def from_a_shell(workload, device, commands):
+    shutil.rmtree("run", ignore_errors=True)
+    words = workload._asdict() | {"device": f"device={device}"}
+    wanted = {name: each for name, each in commands.items() if workload.init or name != "init"}
+    return {name: run(each.format(**words), ".")[0] for name, each in wanted.items()}
+
+
+def every_command(tasks, devices, scratch):
+    cells = {device: defaultdict(lambda: defaultdict(list)) for device in devices}
+    for task, count in itertools.product(tasks, SIZES):
+        print(f"{task}, {count:,}", file=sys.stderr)
+        workload = write_workload(task, folder := scratch / f"{task}-{count}", count)
+        with contextlib.chdir(folder):
+            for device in devices:
+                commands = ON_A_DEVICE | ON_THE_CPU if device == "cpu" else ON_A_DEVICE
+                if device == "cpu" and count == min(SIZES):
+                    commands |= OF_ANY_SIZE
+                calls = from_python(workload, device)
+                for name, seconds in (from_a_shell(workload, device, commands) | calls).items():
+                    cells[device][name][task].append(f"{seconds:.2f}")
+        for stale in ("tuning", "images"):
+            shutil.rmtree(cache_folder(stale))
+    for device, rows in cells.items():
+        print(f"\n| On {device} | {' | '.join(tasks)} |\n{'|---' * (1 + len(tasks))}|")
+        for name, row in rows.items():
+            print(f"| {name} | {' | '.join(' / '.join(row[task]) for task in tasks)} |")
+    print("\n" + ", ".join(f"`{name}` {run(name, scratch)[0]:.2f} s" for name in WITHOUT_A_JOB))
 
 
 def epochs(folder):
     """A process's speed varies with where its memory lies, so each runs several times, in turns."""
-    write_photos(folder / "photos", max(SIZES))
-    (folder / "job.yaml").write_text(JOB)
+    write_photos(folder / "photos", 10_000)
+    (folder / "job.yaml").write_text(RESNET)
     benches, reals = [], []
     for turn in range(5):
         benches.append(json.loads(run("bench job.yaml --json", folder)[1])["images_per_second"])
@@ -124,9 +163,25 @@ def sharing(folder):
         print(f"{network}: two runs on the same cores keep {' and '.join(shares)} of their speed")
 
 
-PARTS = {part.__name__: part for part in (sizes, epochs, startup, sharing)}
+PARTS = {part.__name__: part for part in (epochs, startup, sharing)}
+
+
+def main(words, scratch):
+    usable = [each.name for each in list_devices() if each.name in DEVICES and not each.problem]
+    if strange := set(words) - {*PARTS, *TASKS, *usable}:
+        sys.exit(f"Unknown: {', '.join(strange)}. Choose from {', '.join([*TASKS, *usable, *PARTS])}.")
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
+    if parts := [word for word in words if word in PARTS]:
+        for name in parts:
+            os.environ["CNNCTL_CACHE"] = str(scratch / name / "cache")
+            (scratch / name).mkdir()
+            PARTS[name](scratch / name)
+        return
+    os.environ["CNNCTL_CACHE"] = str(cache_folder("benchmark"))
+    tasks, devices = ([name for name in each if name in words] or list(each) for each in (TASKS, usable))
+    every_command(tasks, devices, scratch)
+
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or PARTS:
-        with tempfile.TemporaryDirectory() as scratch:
-            PARTS[name](Path(scratch))
+    with tempfile.TemporaryDirectory() as temporary:
+        main(sys.argv[1:], Path(temporary))
