@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -10,8 +11,9 @@ from typing import Any, TypeAlias
 
 from cnnctl.api.arguments import Overrides, PathLike, as_settings
 from cnnctl.api.evaluation import Evaluation
+from cnnctl.api.inputs import unlabelled
 from cnnctl.api.inspection import FeatureMap
-from cnnctl.api.predictions import predicted, unlabelled
+from cnnctl.api.predictions import predicted
 from cnnctl.data import Samples, columns_for, load_data, load_samples
 from cnnctl.data.pieces import by_sample
 from cnnctl.data.sources import Columns
@@ -30,7 +32,7 @@ from cnnctl.training.trained import Trained
 
 SETTINGS = ("device", "precision", "threads", "memory.level", "memory.limit")  # that `load` takes
 USUAL_TOP = 3
-Inputs: TypeAlias = "Given | Iterable[Given] | Mapping[str, Given | Iterable[Given]]"
+Inputs: TypeAlias = "Given | Iterable[Any] | Mapping[str, Any]"
 
 
 class Model:
@@ -46,6 +48,10 @@ class Model:
         tasks = ", ".join(task.type for task in self.signature.outputs.values())
         return f"<Model for {tasks}, from {self.path}>"
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy for another process has the weights, and opens a device of its own."""
+        return {name: value for name, value in vars(self).items() if name != "_trained"}
+
     @cached_property
     def job(self) -> Job:
         """As trained, but for the machine: any device will do, unless the job asked for the CPU."""
@@ -59,7 +65,8 @@ class Model:
 
         `images` is a file, a folder, a list of files, folders, Pillow images or (H, W[, C]) arrays, or one
         (N, H, W[, C]) array. They are resized and normalised as in training. It may also be a CSV or .npz
-        file like the training data, or a mapping from the names of several inputs.
+        file like the training data, or a mapping from the names of several inputs. A table's rows are lists
+        or arrays in the features' order, or dicts or a data frame with their names.
         """
         return list(self.predictions(images, top))
 
@@ -86,14 +93,15 @@ class Model:
             scores, tasks, [*map(samples.name, samples.rows)], targets, answers, samples.skipped
         )
 
-    def inspect(self, image: Inputs, layers: Sequence[str] = ()) -> list[FeatureMap]:
+    def inspect(self, image: Inputs, layers: str | Sequence[str] = ()) -> list[FeatureMap]:
         """The output of each of these layers, or of all, for one image."""
+        layers = [layers] if isinstance(layers, str) else layers
         types = {str(layer.name): layer.type for layer in flatten(self.job.model.resolved_layers)}
         for name in (name for name in layers if name not in types):
             raise InputError(unknown("layer", name, types))
-        samples, *others = unlabelled(image, self.signature, self._columns)
-        if (count := len(samples) + len(others)) > 1:
-            raise InputError(f"inspect takes one image, not {count:,}. Name one file.")
+        blocks = unlabelled(image, self.signature, self._columns)
+        if len(samples := next(blocks)) > 1 or next(blocks, None):
+            raise InputError("inspect takes one image, not several. Name one file.")
         found = self._trained.feature_maps(samples, layers or types)
         return [FeatureMap(name, types[name], values) for name, values in found.items()]
 
@@ -114,11 +122,13 @@ class Model:
     def _trained(self) -> Trained:
         return Trained(self.job, self._checkpoint.record, self._checkpoint.weights.tensors)
 
-    @property
+    @cached_property
     def _columns(self) -> Columns:
         return replace(columns_for(self.job.data, self.job.targets, self.signature), group=None)
 
     def _labelled(self, data: PathLike) -> Samples:
+        if not isinstance(data, str | os.PathLike):
+            raise InputError("evaluate takes a path. Save arrays with numpy.savez('data.npz', x=x, y=y).")
         source = data if isinstance(data, str) else Path(data)  # text may be a known name
         return load_samples(source, self.signature, self._columns, self.job.data.unreadable)
 

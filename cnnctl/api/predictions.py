@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import itertools
-import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,10 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from cnnctl.data import Samples, Signature, load_images, load_samples
+from cnnctl.data import Samples, Signature
 from cnnctl.data.masks import enlarged
 from cnnctl.data.pieces import by_sample
-from cnnctl.data.sources import TABLE_SUFFIXES, Columns
 from cnnctl.errors import InputError
 from cnnctl.report.pictures import class_colours
 from cnnctl.tasks.base import Answer
@@ -50,25 +48,6 @@ def joined(cells: Mapping[str, Mapping[str, str | float]]) -> dict[str, str | fl
     return {
         f"{name}.{key}" if len(cells) > 1 else key: v for name, own in cells.items() for key, v in own.items()
     }
-
-
-def unlabelled(given: Any, signature: Signature, columns: Columns) -> Iterator[Samples]:
-    """Tables and archives are read as training data is."""
-    paths = given if isinstance(given, list | tuple) else [given]
-    if paths and all(map(_is_a_source, paths)):
-        yield from (load_samples(Path(path), signature, replace(columns, labels={})) for path in paths)
-        return
-    named = given if isinstance(given, Mapping) else {signature.main: given}
-    if named.keys() != signature.inputs.keys():
-        raise InputError(
-            f"this model takes {' and '.join(signature.inputs)}. Give a CSV or .npz file like the one that "
-            "it was trained on or, in Python, a mapping from those names."
-        )
-    yield from load_images(named, signature.inputs)
-
-
-def _is_a_source(given: object) -> bool:
-    return isinstance(given, str | os.PathLike) and Path(given).suffix.lower() in (*TABLE_SUFFIXES, ".npz")
 
 
 def predicted(trained: Trained, samples: Samples, signature: Signature, top: int) -> Iterator[Answer]:

@@ -21,7 +21,7 @@ from cnnctl.training.blueprint import Shortage, backend_for, plan_inference, pre
 from cnnctl.training.checkpoint import Arrays, Record
 from cnnctl.training.inference import Inference, Predictor
 
-MAX_ROWS = 64
+MOST_IMAGES, MOST_TABLE_ROWS = 64, 1024  # in a batch
 T = TypeVar("T")
 _TURN = threading.Lock()  # of threads that predict: they share buffers, scratch memory and the compiler
 
@@ -33,13 +33,14 @@ class Trained:
         self._job, self._record, self._weights = job, record, weights
         self._backend = backend_for(job)
         self._precision = precision_for(job, self._backend, record.signature.preprocessing.size)
+        # Images so large that training took few at a time get no more here.
+        limits = (n for n in (job.train.micro_batch, job.train.batch_size, MOST_IMAGES) if isinstance(n, int))
+        self._most_rows = MOST_TABLE_ROWS if record.signature.preprocessing.is_rows else min(limits)
         self._predictors: dict[int, Predictor] = {}
 
     def outputs(self, samples: Samples) -> Iterator[Batch]:
-        # Samples so large that training took few at a time get no more here.
-        limits = (self._job.train.micro_batch, self._job.train.batch_size, MAX_ROWS)
         pieces = count_pieces(samples, self._record.signature.preprocessing)
-        rows = min(1 << (pieces - 1).bit_length(), *(n for n in limits if isinstance(n, int)))
+        rows = min(1 << (pieces - 1).bit_length(), self._most_rows)
         if rows not in self._predictors:
             with _TURN:
                 self._predictors[rows] = self._predictors.get(rows) or self._compile(rows)

@@ -25,7 +25,9 @@ class Snapshot:
     sections: dict[str, tuple[Segments, NDArray[Any]]]
 
     def is_finite(self) -> bool:
-        return all(np.isfinite(flat).all() for _, flat in self.sections.values())
+        """By the extremes, which need no memory. A NaN anywhere makes both NaN."""
+        flats = (flat for _, flat in self.sections.values())
+        return all(np.isfinite([flat.min(initial=0), flat.max(initial=0)]).all() for flat in flats)
 
     def tensors(self) -> Arrays:
         return self._by_name
@@ -57,14 +59,18 @@ class Trainer:
     def start(self, weights: Arrays | None = None) -> None:
         """Begin at step 0 from these weights, by name. Those not given are initialised from the seed."""
         job, state = self.blueprint.job, self._state
-        flat = state.whole.fill(lambda p: first_values(p, weights or {}, job.seed), state.values.dtype)
-        for buffer in {state.values, state.weights}:
-            self.runtime.write(buffer, flat)
+        self._write_weights(weights or {})
         for name, buffer in state.history.items():
             self.runtime.write(buffer, job.optimizer.history[name])
         if scale := state.loss_scale:
             self.runtime.write(scale.buffer, scale.at_start())
         self._set_counters(step=0, loss_sum=0)
+
+    def _write_weights(self, given: Arrays) -> None:
+        state, seed = self._state, self.blueprint.job.seed
+        flat = state.whole.fill(lambda parameter: first_values(parameter, given, seed), state.values.dtype)
+        for buffer in {state.values, state.weights}:
+            self.runtime.write(buffer, flat)
 
     def restore(self, tensors: Arrays, step: int, loss_sum: float) -> None:
         """Continue from a snapshot's tensors."""
