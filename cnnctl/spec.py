@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cache
-from importlib.metadata import EntryPoints, entry_points
+from importlib.metadata import EntryPoint, EntryPoints, entry_points
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, field_validator, model_validator
 from pydantic_core import CoreSchema, PydanticCustomError, core_schema
+
+from cnnctl.errors import InputError
 
 PLUGIN_GROUP = "cnnctl.types"
 
@@ -112,7 +115,7 @@ class Kind(Spec):
         """Whether there is such a type, here or in an installed package. Importing a class registers it."""
         if name not in cls.registry:
             for entry in _plugins().select(name=name):
-                entry.load()
+                _load(entry)
         return name in cls.registry
 
     @classmethod
@@ -145,7 +148,16 @@ def _plugins() -> EntryPoints:
 def load_plugins() -> None:
     """Registers the types of all installed packages, which otherwise wait until a job names them."""
     for entry in _plugins():
+        with contextlib.suppress(InputError):  # a broken package troubles only the jobs that name it
+            _load(entry)
+
+
+def _load(entry: EntryPoint) -> None:
+    try:
         entry.load()
+    except Exception as error:  # a package's import may fail in any way
+        problem = f"the type {entry.name!r} comes from {entry.value}, which fails to load: {error!r}"
+        raise InputError(f"{problem}. Repair or reinstall its package.") from error
 
 
 class FileText(str):

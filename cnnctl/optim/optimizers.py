@@ -48,7 +48,12 @@ class Optimizer(Kind):
         if self.weight_decay:
             decay = w * self.weight_decay * decay_mult
             w, g = (w - lr * decay, g) if self.decoupled else (w, g + decay)
-        return self.apply(w, g, history, lr, step.to(w.dtype) + 1)
+        new, remembered = self.apply(w, g, history, lr, step.to(w.dtype) + 1)
+        if remembered.keys() != self.history.keys():
+            raise TypeError(
+                f"{self.type} must give its whole history, {[*self.history]}, not {[*remembered]}"
+            )
+        return new, remembered
 
     @abstractmethod
     def apply(self, w: Expr, g: Expr, history: History, lr: Expr, t: Expr) -> Update:

@@ -7,7 +7,7 @@ import pytest
 
 from cnnctl import spec
 from cnnctl.errors import InputError
-from cnnctl.job import dump_job, load_job, parse_job
+from cnnctl.job import dump_job, job_schema, load_job, parse_job
 from cnnctl.job.document import read_text
 from cnnctl.layers import Layer
 from cnnctl.optim import Optimizer
@@ -238,14 +238,26 @@ class ELU(Activation):
 """
 
 
-def test_an_installed_package_adds_a_type(load, tmp_path, monkeypatch):
+@pytest.fixture
+def package(tmp_path, monkeypatch):
     (tmp_path / "my_layers.py").write_text(PLUGIN)
     (tmp_path / "mine-1.dist-info").mkdir()
     (tmp_path / "mine-1.dist-info/METADATA").write_text("Name: mine\nVersion: 1\n")
-    (tmp_path / "mine-1.dist-info/entry_points.txt").write_text("[cnnctl.types]\nelu = my_layers:ELU\n")
+    (tmp_path / "mine-1.dist-info/entry_points.txt").write_text(
+        "[cnnctl.types]\nelu = my_layers:ELU\nlost = gone:Lost"
+    )
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(Layer, "registry", dict(Layer.registry))
     monkeypatch.setattr(spec, "_plugins", spec._plugins.__wrapped__)
+
+
+def test_a_broken_package_troubles_only_the_jobs_that_name_it(load, package):
+    assert "ELU" in job_schema()["$defs"] and sys.modules.pop("my_layers")
+    with pytest.raises(InputError, match=r"'lost' comes from gone:Lost.*No module named 'gone'"):
+        load(JOB.replace("batch_norm", "lost"))
+
+
+def test_an_installed_package_adds_a_type(load, package):
     job = load(JOB.replace("batch_norm", "{type: elu, alpha: 2}"))
     assert job.model.layers[1] == sys.modules.pop("my_layers").ELU(name="elu1", alpha=2)
 

@@ -4,7 +4,7 @@ import torch
 
 from cnnctl.graph.builder import Graph, Precision
 from cnnctl.graph.dtypes import DType
-from cnnctl.optim import Optimizer
+from cnnctl.optim import SGD, Optimizer
 from cnnctl.training.synthetic import random_data, synthetic_trainer
 from tests.layers.harness import DEVICES, compiled, state
 from tests.peer import OPTIMIZERS
@@ -86,6 +86,15 @@ def test_defaults_are_pytorchs(name):
     if name == "rprop":
         ours["step_sizes"], theirs["weight_decay"] = (ours.pop("min_step"), ours.pop("max_step")), 0
     assert ours == {key: theirs[key] for key in ours}
+
+
+def test_a_rule_that_forgets_its_history_is_refused():
+    class Forgetful(SGD):
+        def apply(self, w, g, history, lr, t):
+            return super().apply(w, g, history, lr, t)[0], {}
+
+    with pytest.raises(TypeError, match=r"whole history, \['momentum_buffer'\]"):
+        trained(Forgetful(momentum=0.9), np.zeros(3), [], "reference")
 
 
 @pytest.mark.parametrize("device", DEVICES)
