@@ -82,6 +82,7 @@ class Backend(ABC):
     wide_sums: bool = True  # see Precision
     fuses_convolutions: bool = True  # whether convolutions may absorb the maps next to them
     searches_when_untuned: bool = False  # whether its rules guess so poorly that a brief search pays
+    only_when_tuned: tuple[str, ...] = ()  # algorithms that such a search leaves out
 
     @property
     def identity(self) -> str:

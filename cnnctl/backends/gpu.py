@@ -8,12 +8,12 @@ from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from cnnctl.backends.base import Address, Algorithm, Backend, Bytes, Executable, Launch, Unsupported
+from cnnctl.backends.base import Address, Algorithm, Backend, Bytes, Executable, Launch
+from cnnctl.backends.gpu_algorithms import conv_recipes, options, prefers_direct
 from cnnctl.backends.host import usable_cores
 from cnnctl.backends.kernel_cache import digest, remembered
 from cnnctl.errors import RunError
@@ -21,14 +21,10 @@ from cnnctl.graph.ops import Conv, Map
 from cnnctl.graph.tensor import Tensor
 from cnnctl.kernels.c import WIDEST, print_c
 from cnnctl.kernels.dialects import Dialect
-from cnnctl.kernels.gpu.direct import direct_map, objection
 from cnnctl.kernels.gpu.maps import map_recipes
 from cnnctl.kernels.gpu.recipe import GpuRecipe, Limits
-from cnnctl.kernels.gpu.tiled import Tile, tiled_recipes
-from cnnctl.kernels.gpu.tiles import ranked_tiles
 from cnnctl.kernels.gpu.transposing import Transposing, Transposition, transposing
 
-DIRECT = Algorithm("direct")
 VARIANTS = 5
 MOST_JOINED = 32  # copies in one kernel, which keeps its arguments few and its compilation short
 
@@ -48,30 +44,23 @@ class GpuBackend(Backend):
     failures: ClassVar[tuple[type[Exception], ...]]  # that the driver raises
     wide_sums = False  # many cards have no float64, and most others are slow at it
     fuses_convolutions = False
+    only_when_tuned = ("tensor", "depthwise")  # until they have been timed on cards
 
     def __init__(self, kind: str, number: int, description: str, limits: Limits, threads: int | None) -> None:
         self.name, self.description = f"{kind}:{number}" if number else kind, description
         self.limits, self._compilers = limits, threads or usable_cores()
 
     def algorithms(self, conv: Conv) -> list[Algorithm]:
-        tiled = _tiled(ranked_tiles(conv, self.limits)[0])
-        return [DIRECT, tiled] if prefers_direct(conv) else [tiled, DIRECT]
+        names = ["direct", "tiled"] if prefers_direct(conv) else ["tiled", "direct"]
+        return [a for name in (*names, *self.only_when_tuned) for a in options(conv, name, self.limits)[:1]]
 
     def variants(self, conv: Conv, algorithm: Algorithm) -> list[Algorithm]:
-        tiles = ranked_tiles(conv, self.limits) if algorithm.name == "tiled" else []
-        return [other for other in map(_tiled, tiles) if other != algorithm][:VARIANTS]
+        return [other for other in options(conv, algorithm.name, self.limits) if other != algorithm][
+            :VARIANTS
+        ]
 
     def lower_conv(self, conv: Conv, algorithm: Algorithm) -> list[Launch]:
-        if algorithm == DIRECT:
-            if problem := objection(conv):
-                raise Unsupported(problem)
-            return self.lower_map(direct_map(conv))
-        if algorithm.name != "tiled":
-            raise Unsupported(f"{self.name} has no such algorithm")
-        tile = Tile(**dict(algorithm.knobs)) if algorithm.knobs else ranked_tiles(conv, self.limits)[0]
-        if not tile.fits(self.limits, conv.dtype):
-            raise Unsupported("the tile needs more threads or shared memory than a group may have")
-        return _launches(tiled_recipes(conv, tile, self.limits), conv.layer)
+        return _launches(conv_recipes(conv, algorithm, self.limits), conv.layer)
 
     def lower_map(self, op: Map) -> list[Launch]:
         recipes = [transposing([op])] if isinstance(op, Transposition) else map_recipes(op, self.limits)
@@ -148,10 +137,6 @@ class GpuBackend(Backend):
             raise RunError(f"{self.name} ({self.description}) {problem}") from failure
 
 
-def prefers_direct(conv: Conv) -> bool:
-    return conv.geometry.groups > 1 and not objection(conv)
-
-
 def kernel_source(recipe: GpuRecipe, name: str, dialect: Dialect, alignments: Sequence[int]) -> str:
     """Kept on disk, as tracing takes longer than a compiler's own cache does."""
     key = f"{dialect} {name}"
@@ -167,10 +152,6 @@ def _can_join(run: Sequence[Launch], launch: Launch) -> bool:
 
 def _joined(run: Sequence[Launch]) -> Launch:
     return _launches([transposing([op for launch in run for op in launch.kernel.ops])], run[0].layer)[0]
-
-
-def _tiled(tile: Tile) -> Algorithm:
-    return Algorithm("tiled", tuple(asdict(tile).items()))
 
 
 def _launches(recipes: Sequence[GpuRecipe], layer: str) -> list[Launch]:

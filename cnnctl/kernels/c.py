@@ -16,6 +16,7 @@ import numpy as np
 from cnnctl.graph.dtypes import DType, is_float
 from cnnctl.graph.expr import Expr, walk
 from cnnctl.kernels.dialects import Dialect
+from cnnctl.kernels.gpu.warps import BlocksRead
 from cnnctl.kernels.language import (
     Array,
     Barrier,
@@ -90,6 +91,11 @@ def _literal(expr: Expr) -> str:
     return f"({text})" if text.startswith("-") else text
 
 
+def _are_words(pointer: Pointer, value: Expr) -> bool:
+    """Whether halves move as they lie, in aligned pairs."""
+    return pointer.array.dtype in HALVES and value.dtype is DType.uint32
+
+
 class _Printer:
     def __init__(self, kernel: Kernel, dialect: Dialect, alignments: dict[Array, int]) -> None:
         self.dialect, self.alignments = dialect, alignments
@@ -109,16 +115,21 @@ class _Printer:
     def block(self, statements: Sequence[Statement]) -> None:
         for statement in statements:
             match statement:
+                case BlocksRead(result, Pointer(array, offset), transposed):
+                    line = f"&{array.name}[{self.scalar(offset)}]"
+                    self._names[result] = self.fields(
+                        "uint4", f"load_blocks{'_transposed' * transposed}({line})"
+                    )
                 case Read(result, Variable() as variable):
                     self._names[result] = [
                         self.emit(self.types[result.dtype], r) for r in _registers(variable)
                     ]
                 case Read(result, Pointer() as source):
-                    self._names[result] = self.load(source, result.lanes)
+                    self._names[result] = self.load(source, result.lanes, _are_words(source, result))
                 case Write(Variable() as variable, value, lanes):
                     self.lines += map("{} = {};".format, _registers(variable), self.scalars(value, lanes))
                 case Write(Pointer() as target, value, lanes):
-                    self.store(target, self.scalars(value, lanes))
+                    self.store(target, self.scalars(value, lanes), _are_words(target, value))
                 case Barrier():
                     self.lines.append(self.dialect.barrier)
                 case Loop():
@@ -151,6 +162,11 @@ class _Printer:
         self.lines.append(f"const {kind} {name} = {text};")
         return name
 
+    def fields(self, kind: str, text: str) -> list[str]:
+        """Of a value whose type is a scalar, or ends in its number of components."""
+        whole = self.emit(kind, text)
+        return [f"{whole}.{field}" for field in "xyzw"[: int(kind[-1])]] if kind[-1].isdigit() else [whole]
+
     def accesses(self, pointer: Pointer, lanes: int) -> Iterator[tuple[str, str, int, bool]]:
         """For each access: its place, its type, its components, and whether those are pairs of halves."""
         array, offset = pointer.array, self.scalar(rejoined(pointer.offset))
@@ -169,25 +185,28 @@ class _Printer:
             element = f"{array.name}[{offset} + {lane}]" if lane else f"{array.name}[{offset}]"
             yield element if width == 1 else f"*({cast})&{element}", kind, count, paired
 
-    def load(self, pointer: Pointer, lanes: int) -> list[str]:
+    def load(self, pointer: Pointer, lanes: int, words: bool) -> list[str]:
         dtype, texts = pointer.array.dtype, []
-        for place, kind, count, paired in self.accesses(pointer, lanes):
-            whole = self.emit(kind, place)
-            for part in [f"{whole}.{field}" for field in "xyzw"[:count]] if count > 1 else [whole]:
-                texts.append(f"low_{dtype.name}({part})" if dtype in HALVES else part)
-                texts += [f"high_{dtype.name}({part})"] * paired
-        return [self.emit(self.types[dtype.widened], text) for text in texts]
+        for place, kind, _, paired in self.accesses(pointer, lanes << words):
+            assert paired or not words
+            for part in self.fields(kind, place):
+                halves = [f"{half}_{dtype.name}({part})" for half in ("low", "high")[: 1 + paired]]
+                texts += halves if dtype in HALVES and not words else [part]
+        return [self.emit(self.types[DType.uint32 if words else dtype.widened], text) for text in texts]
 
-    def store(self, pointer: Pointer, values: Sequence[str]) -> None:
+    def store(self, pointer: Pointer, values: Sequence[str], words: bool) -> None:
         dtype, remaining = pointer.array.dtype, iter(values)
 
         def component(paired: bool) -> str:
+            if words:
+                assert paired
+                return next(remaining)
             if paired:
                 return f"to_{dtype.name}s({next(remaining)}, {next(remaining)})"
             value = f"to_{dtype.name}s({next(remaining)}, 0.0f)" if dtype in HALVES else next(remaining)
             return f"({STORED[dtype]}){value}"
 
-        for place, kind, count, paired in self.accesses(pointer, len(values)):
+        for place, kind, count, paired in self.accesses(pointer, len(values) << words):
             parts = ", ".join([component(paired) for _ in range(count)])
             whole = self.dialect.vector.format(type=kind, parts=parts) if count > 1 else parts
             self.lines.append(f"{place} = {whole};")
@@ -209,11 +228,14 @@ class _Printer:
                 return [expr.attr]
             case "vector":
                 return [self.scalar(arg) for arg in expr.args]
+            case "mma":
+                operands = ", ".join(name for arg in expr.args for name in self._names[arg])
+                return self.fields("float4", f"mma_{expr.attr.name}({operands})")
             case "shuffle":
                 both = [name for arg in expr.args for name in self._names[arg]]
                 return [both[pick] for pick in expr.attr]
-        pattern, operands = self.pattern(expr), [self.scalars(arg, expr.lanes) for arg in expr.args]
-        return [self.emit(self.types[expr.dtype], pattern.format(*lane)) for lane in zip(*operands)]
+        pattern, columns = self.pattern(expr), [self.scalars(arg, expr.lanes) for arg in expr.args]
+        return [self.emit(self.types[expr.dtype], pattern.format(*lane)) for lane in zip(*columns)]
 
     def pattern(self, expr: Expr) -> str:
         op, kind = expr.op, self.types[expr.dtype]

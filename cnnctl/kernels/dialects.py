@@ -10,7 +10,8 @@ class Dialect:
     """The prelude defines the short type names, `as_TYPE` for bit casts, and three functions a 16-bit float.
 
     `to_TYPEs` rounds two floats to nearest even and packs them into a word, the first into its low half.
-    `low_TYPE` and `high_TYPE` give them back.
+    `low_TYPE` and `high_TYPE` give them back. Tensor cores also need `load_blocks`, `load_blocks_transposed`
+    and `mma_TYPE`, as in `gpu.warps`.
     """
 
     prelude: str
@@ -68,6 +69,26 @@ float low_float16(uint word) {{
     unroll="",
 )
 
+_TENSOR_CORES = r"""#define LOAD_BLOCKS(name, how) \
+__device__ inline uint4 name(const ushort *line) { \
+  uint4 w; \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+    : "=r"(w.x), "=r"(w.y), "=r"(w.z), "=r"(w.w) : "r"((uint)__cvta_generic_to_shared(line)) : "memory"); \
+  return w; \
+}
+LOAD_BLOCKS(load_blocks, "")
+LOAD_BLOCKS(load_blocks_transposed, ".trans")
+#define MMA(name, type) \
+__device__ inline float4 name( \
+    uint a0, uint a1, uint a2, uint a3, uint b0, uint b1, float c0, float c1, float c2, float c3) { \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 " \
+    "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+    : "+f"(c0), "+f"(c1), "+f"(c2), "+f"(c3) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1)); \
+  return make_float4(c0, c1, c2, c3); \
+}
+MMA(mma_bfloat16, "bf16")
+MMA(mma_float16, "f16")"""
+
 CUDA = Dialect(
     prelude=f"""typedef unsigned char uchar;
 typedef unsigned short ushort;
@@ -90,6 +111,7 @@ __device__ inline uint to_float16s(float low, float high) {{
   return word;
 }}
 #if __CUDA_ARCH__ >= 800
+{_TENSOR_CORES}
 __device__ inline uint to_bfloat16s(float low, float high) {{
   uint word;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));

@@ -50,6 +50,12 @@ def convolution(kind, geometry, dtype, fused):
     return Conv(kind, geometry, (normalised(a), conv.operands[1]), Map(out.shape, stores))
 
 
+def mixed(kind, geometry, dtype):
+    """As in training, where filters and their gradient are never narrow."""
+    types = [dtype.widened if slot == 1 + (kind == "backward_filter") else dtype for slot in range(3)]
+    return Conv.plain(kind, geometry, *map(Tensor, geometry.shapes(kind), types))
+
+
 def _pointwise(formula, shape=(3, 37)):
     def build(dtype):
         x = Tensor(shape, dtype).over(shape)

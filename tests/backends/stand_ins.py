@@ -23,7 +23,7 @@ from cnnctl.backends.cuda import driver, nvrtc
 from cnnctl.backends.opencl.driver import opencl_devices
 from cnnctl.backends.reference.evaluate import convolve
 from cnnctl.graph.ops import Geometry
-from cnnctl.kernels.dialects import OPENCL
+from tests.backends.emulation import EMULATED
 
 CARD_BYTES = 1 << 28
 
@@ -287,5 +287,5 @@ def install(patch):
 
     from cnnctl.backends.cuda.backend import CudaBackend
 
-    CudaBackend.dialect, CudaBackend.kernels_per_program = OPENCL, 32
+    CudaBackend.dialect, CudaBackend.kernels_per_program = EMULATED, 32
     return card

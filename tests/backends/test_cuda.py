@@ -5,16 +5,19 @@ from dataclasses import replace
 
 import pytest
 
-from cnnctl.backends.base import Address, Unsupported
+from cnnctl.backends.base import Address, Algorithm, Unsupported
 from cnnctl.backends.cuda import staging
 from cnnctl.backends.devices import open_backend
 from cnnctl.backends.gpu import GpuBackend
+from cnnctl.backends.gpu_algorithms import options
 from cnnctl.errors import RunError
 from cnnctl.graph.dtypes import DType
+from cnnctl.graph.ops import Geometry
 from cnnctl.job import parse_job
 from cnnctl.kernels.c import HALVES
 from cnnctl.kernels.dialects import CUDA
 from cnnctl.kernels.gpu.recipe import Limits
+from cnnctl.kernels.gpu.tiles import TENSOR_TILES
 from cnnctl.training.blueprint import Blueprint
 from cnnctl.training.synthetic import random_data
 from tests.backends import cases
@@ -31,7 +34,7 @@ class Compiler(GpuBackend):
     allocate = bind = executable = lacks_memory = read_into = write = None
 
     def __init__(self, capability=90):
-        super().__init__("nvrtc", capability, "no card", Limits(), 1)
+        super().__init__("nvrtc", capability, "no card", Limits(tensor_cores=capability >= 80), 1)
         self.capability = capability
 
     def free_bytes(self):
@@ -75,6 +78,20 @@ def test_halves_compile_for_older_cards(dtype):
     compiler.assert_compiles(compiler.lower_map(cases.MAPS["channel sums"](dtype)))
 
 
+@pytest.mark.parametrize("kind", cases.PASSES)
+def test_the_kernels_for_tune_keep_to_registers(kind):
+    strict = [b"--gpu-architecture=sm_90", b"-Xptxas=--warn-on-spills", b"-Xptxas=--warning-as-error"]
+    compiler = Compiler()
+    compiler.name, compiler.compile = "strict", lambda source: nvrtc._compiled(source, strict)
+    wide = cases.convolution(kind, Geometry(256, (56, 56), 128, 256, (1, 1)), DType.float16, False)
+    thin = Geometry(256, (56, 56), 96, 96, (3, 3), (2, 2), (1, 1), groups=96)
+    launches = compiler.lower_conv(wide, Algorithm("tensor"))
+    launches += compiler.lower_conv(
+        cases.convolution(kind, thin, DType.bfloat16, False), Algorithm("depthwise")
+    )
+    compiler.assert_compiles(launches)
+
+
 def test_a_whole_step_in_bfloat16_compiles():
     stem = [{"type": "conv", "channels": 64}, "batch_norm", "relu", "max_pool"]
     layers = [*stem, {"type": "conv", "channels": 64, "groups": 64}, {"type": "dense", "units": "classes"}]
@@ -94,7 +111,7 @@ def test_a_card_that_the_compiler_does_not_know_is_explained():
 @on_a_card
 @pytest.mark.parametrize("kind", cases.PASSES)
 @pytest.mark.parametrize("name", cases.GEOMETRIES)
-def test_cudnn_in_bfloat16(gpu, name, kind):
+def test_every_algorithm_in_bfloat16(gpu, name, kind):
     backend, conv = open_backend(gpu), cases.convolution(kind, cases.GEOMETRIES[name], DType.bfloat16, False)
     assert cases.check(backend, conv, DType.bfloat16, backend.algorithms(conv))
 
@@ -108,6 +125,18 @@ def test_a_recorded_plan_gives_the_same_bits(gpu, kind):
     assert algorithm.name.startswith("cudnn")
     first, second = (cases.execute(backend, conv, inputs, algorithm)[0] for backend in (searched, fresh))
     assert first.tobytes() == second.tobytes()
+
+
+@on_a_card
+@pytest.mark.parametrize("kind", cases.PASSES)
+def test_every_tensor_core_tile(gpu, kind):
+    backend, conv = (
+        open_backend(gpu),
+        cases.convolution(kind, cases.GEOMETRIES["strided"], DType.float16, False),
+    )
+    assert cases.check(backend, conv, DType.float16, options(conv, "tensor", backend.limits)) == len(
+        TENSOR_TILES
+    )
 
 
 @on_a_card

@@ -22,11 +22,6 @@ def pairs(low, high):
     return st.tuples(st.integers(low, high), st.integers(low, high))
 
 
-def convolution(kind, geometry):
-    types = [DType.float32 if role == "w" else DType.bfloat16 for role in ROLES[kind]]
-    return Conv.plain(kind, geometry, *map(Tensor, geometry.shapes(kind), types))
-
-
 @pytest.mark.parametrize("kind", cases.PASSES)
 @settings(max_examples=40)
 @given(
@@ -39,7 +34,7 @@ def convolution(kind, geometry):
 def test_the_copies_keep_the_result(kind, geometry):
     """NumPy stands in for cuDNN."""
     assume(min(geometry.out_size) > 0)
-    conv = convolution(kind, geometry)
+    conv = cases.mixed(kind, geometry, DType.bfloat16)
     before, ready, after = staged(conv)
     assert [(t.shape, t.dtype) for t in ready.tensors] == [
         (s, DType.bfloat16) for s in Problem.of(conv).shapes
@@ -57,7 +52,7 @@ def test_the_copies_keep_the_result(kind, geometry):
 
 
 def test_a_strided_stem_takes_blocks_of_pixels():
-    stem = convolution("forward", Geometry(256, (224, 224), 3, 64, (7, 7), (2, 2), (3, 3)))
+    stem = cases.mixed("forward", Geometry(256, (224, 224), 3, 64, (7, 7), (2, 2), (3, 3)), DType.bfloat16)
     assert Problem.of(stem).geometry == Geometry(256, (115, 115), 16, 64, (4, 4))
 
 

@@ -10,6 +10,8 @@ from cnnctl.backends.devices import open_backend
 from cnnctl.graph.dtypes import DType
 from cnnctl.graph.ops import Geometry, Map, Store
 from cnnctl.graph.tensor import Tensor
+from cnnctl.kernels.c import print_c
+from cnnctl.kernels.dialects import CUDA
 from cnnctl.kernels.gpu.recipe import Limits
 from cnnctl.kernels.gpu.tiled import Tile
 from tests.backends import cases
@@ -109,7 +111,24 @@ def test_convolutions_in_bfloat16(gpu, geometry, kind):
     assert cases.check(backend, conv, BF16, backend.algorithms(conv)[:1])
 
 
-@pytest.mark.parametrize("limits", [Limits(1, 256), Limits(24, 1024), Limits(256, 4096)], ids=str)
+@pytest.mark.parametrize("kind", cases.PASSES)
+def test_a_depthwise_patch_shares_its_loads(gpu, kind):
+    geometry = Geometry(2, (12, 8), 6, 12, (3, 3), (2, 1), (1, 1), groups=6)
+    backend, conv = open_backend(gpu), cases.mixed(kind, geometry, BF16)
+    direct, depthwise = Algorithm("direct"), Algorithm("depthwise", (("rows", 2), ("columns", 4)))
+    assert cases.check(backend, conv, BF16, [depthwise])
+    one, patch = (
+        print_c(backend.lower_conv(conv, a)[0].kernel.trace(), "k", CUDA, [16] * 10)
+        for a in (direct, depthwise)
+    )
+    assert patch.count("a0[") < 0.6 * 8 * one.count("a0[")
+    with pytest.raises(Unsupported, match="does not divide"):
+        backend.lower_conv(conv, Algorithm("depthwise", (("rows", 5), ("columns", 1))))
+
+
+@pytest.mark.parametrize(
+    "limits", [Limits(1, 256), Limits(24, 1024), Limits(256, 4096)], ids=lambda x: x.threads
+)
 def test_small_groups(gpu, limits):
     backend = open_backend(gpu)
     backend.limits = limits

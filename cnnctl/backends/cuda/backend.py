@@ -14,7 +14,8 @@ from cnnctl.backends.base import Address, Algorithm, Bytes, Launch, Staged, Unsu
 from cnnctl.backends.cuda import driver, nvrtc
 from cnnctl.backends.cuda.executable import Call, CudaExecutable
 from cnnctl.backends.cuda.staging import CUDNN, Problem, Ready, staged
-from cnnctl.backends.gpu import Function, GpuBackend, prefers_direct
+from cnnctl.backends.gpu import Function, GpuBackend
+from cnnctl.backends.gpu_algorithms import prefers_direct
 from cnnctl.backends.kernel_cache import generator_version
 from cnnctl.errors import InputError
 from cnnctl.graph.dtypes import DType
@@ -44,9 +45,10 @@ class CudaBackend(GpuBackend):
             self._capability = int(self._card.compute_capability)
             self.stream, self._uploads = (cupy.cuda.Stream(non_blocking=True) for _ in range(2))
             self._cudnn = _loaded_cudnn() if self._capability >= driver.OLDEST_FOR_CUDNN else None
+        self.limits = Limits(tensor_cores=self._capability >= AMPERE)
         usual = (DType.bfloat16, DType.float32)
         self.precisions = (
-            *(usual if self._capability >= AMPERE else usual[::-1]),
+            *(usual if self.limits.tensor_cores else usual[::-1]),
             DType.float16,
             DType.float64,
         )

@@ -46,7 +46,7 @@ class _Table:
         self.op, self.shape = op, op.shape or (1,)
         self.sums = [store for store in op.stores if store.reduce]
         self.axis = max((axis for axis, size in enumerate(self.shape) if size > 1), default=0)
-        self.lanes = self._lanes()
+        self.lanes = math.gcd(self._lanes(), limits.lanes)
         self.is_row = self._row_axes()
         cells = [size // self.lanes if axis == self.axis else size for axis, size in enumerate(self.shape)]
         self.row_shape = [size if is_row else 1 for size, is_row in zip(cells, self.is_row)]

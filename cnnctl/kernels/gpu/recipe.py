@@ -9,10 +9,12 @@ from cnnctl.kernels.recipe import Recipe
 
 @dataclass(frozen=True)
 class Limits:
-    """What one group may use. The defaults are also the most that is worth using."""
+    """What one group may use. The default sizes are also the most that is worth using."""
 
     threads: int = 256
     shared_bytes: int = 32 << 10
+    lanes: int = 8  # elements that a thread takes at once
+    tensor_cores: bool = False
 
 
 @dataclass(frozen=True)

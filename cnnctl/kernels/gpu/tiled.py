@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import ClassVar, Protocol
 
 from cnnctl.graph.dtypes import DType
 from cnnctl.graph.expr import Expr, const
@@ -14,14 +15,28 @@ from cnnctl.graph.ops import Conv, Map, Store
 from cnnctl.graph.tensor import unravel
 from cnnctl.kernels.formulas import Arguments
 from cnnctl.kernels.gpu.maps import map_recipes
-from cnnctl.kernels.gpu.products import Element, Layout, products
+from cnnctl.kernels.gpu.panels import Panel
+from cnnctl.kernels.gpu.products import Element, Layout, Products, products
 from cnnctl.kernels.gpu.recipe import GpuRecipe, Limits
+from cnnctl.kernels.gpu.warps import WarpKernel
 from cnnctl.kernels.language import Kernel, Pointer, Variable, shuffle
 from cnnctl.kernels.reductions import partial_results
 from cnnctl.kernels.sizes import ceil_div, round_up
 
 LANES = 4
 SKEW = 4  # elements between the lines of a panel, so that writing down a column meets many banks
+
+
+class Core(Protocol):
+    """What multiplies a tile's panels, and holds a thread's sums."""
+
+    @property
+    def panels(self) -> Sequence[Panel]: ...
+
+    def add_products(self) -> None: ...
+
+    def results(self) -> Iterator[tuple[Expr, Expr, Expr]]:
+        """Rows and columns in the tile, and the vectors that start there."""
 
 
 @dataclass(frozen=True)
@@ -37,14 +52,20 @@ class Tile:
     thread_columns: int
     depth: int = 16
     parts: int = 1
+    speed: ClassVar[int] = 1  # of its products, roughly
 
     @property
     def threads(self) -> int:
         return self.rows // self.thread_rows * (self.columns // self.thread_columns)
 
+    def shared_bytes(self, dtype: DType) -> int:
+        return (self.rows + self.columns + 2 * SKEW) * self.depth * dtype.itemsize
+
     def fits(self, limits: Limits, dtype: DType) -> bool:
-        shared_bytes = (self.rows + self.columns + 2 * SKEW) * self.depth * dtype.itemsize
-        return self.threads <= limits.threads and shared_bytes <= limits.shared_bytes
+        return self.threads <= limits.threads and self.shared_bytes(dtype) <= limits.shared_bytes
+
+    def core(self, k: WarpKernel, sources: Sequence[Pointer], p: Products, out: DType) -> Core:
+        return _ScalarCore(k, self, sources, p)
 
 
 def tiled_recipes(conv: Conv, tile: Tile, limits: Limits) -> list[GpuRecipe]:
@@ -53,46 +74,6 @@ def tiled_recipes(conv: Conv, tile: Tile, limits: Limits) -> list[GpuRecipe]:
     sizes = (groups, tile.threads, groups * (tile.rows + 8) * (tile.columns + 8) * template.chunk)
     recipe = GpuRecipe(f"{tile}\n{conv.signature}", template.trace, template.tensors, [template.out], *sizes)
     return [recipe, *(later for finish in template.finish for later in map_recipes(finish, limits))]
-
-
-class _Panel:
-    """`depth` lines of an operand in shared memory, each of `extent` rows (or, on the right, columns)."""
-
-    def __init__(self, k: Kernel, dtype: DType, extent: int, depth: int, layout: Layout) -> None:
-        self.k, self.extent, self.depth, self.layout = k, extent, depth, layout
-        self.lanes = math.gcd(LANES, layout.run, depth if layout.along_depth else extent)
-        self.memory = k.array("shared", dtype, depth * (extent + SKEW))
-
-    def at(self, i: Expr, term: Expr) -> Pointer:
-        return self.memory + (term * (self.extent + SKEW) + i)
-
-    def _shares(self) -> Iterator[tuple[Expr, Expr, Expr]]:
-        """The vectors that this thread copies, and whether it does: neighbours copy neighbouring memory."""
-        count = self.extent * self.depth // self.lanes
-        across = (self.depth if self.layout.along_depth else self.extent) // self.lanes
-        for first in range(0, count, self.k.threads):
-            place = self.k.thread + first
-            line, along = place // across, place % across * self.lanes
-            yield (line, along, place < count) if self.layout.along_depth else (along, line, place < count)
-
-    def fetch(self, source: Pointer, element: Callable[[Expr, Expr], Element]) -> list[Variable]:
-        k, fetched = self.k, []
-        for i, term, copies in self._shares():
-            offset, exists = element(i, term)
-            fetched.append(k.variable(const(0, self.memory.array.dtype), self.lanes))
-            with k.when(copies & exists):
-                k.set(fetched[-1], k.load(source + offset, self.lanes))
-        return fetched
-
-    def fill(self, fetched: list[Variable]) -> None:
-        for (i, term, copies), variable in zip(self._shares(), fetched):
-            with self.k.when(copies):
-                value = self.k.get(variable)
-                if self.layout.along_depth:
-                    for lane in range(self.lanes):
-                        self.k.store(self.at(i, term + lane), shuffle(value, value, [lane]))
-                else:
-                    self.k.store(self.at(i, term), value)
 
 
 class _Tiled:
@@ -110,13 +91,11 @@ class _Tiled:
         self.tensors = [*conv.reads, self.out]
 
     def trace(self) -> Kernel:
-        p, tile, k = self.products, self.tile, Kernel(math.prod(self.grid), self.tile.threads)
+        p, tile, k = self.products, self.tile, WarpKernel(math.prod(self.grid), self.tile.threads)
         args, (part, row_tile, product, column_tile) = Arguments(k, self.tensors), unravel(k.group, self.grid)
         origins, first = (row_tile * tile.rows, column_tile * tile.columns), part * self.chunk
         depth = clamp(p.depth_of(product) - first, 0, self.chunk)
-        extents = (tile.rows, tile.columns)
-        panels = [_Panel(k, self.conv.dtype, n, tile.depth, layout) for n, layout in zip(extents, p.layouts)]
-        sums = _Sums(k, tile, self.conv.dtype)
+        core = tile.core(k, [args[operand.attr] for operand in self.conv.operands], p, self.out.dtype)
 
         def fetch(side: int, step: Expr) -> list[Variable]:
             def element(i: Expr, term: Expr) -> Element:
@@ -124,19 +103,19 @@ class _Tiled:
                 offset, exists = (p.left, p.right)[side](product, i, first + term)
                 return Element(offset, exists & (i < (p.rows, p.columns)[side]) & (term < depth))
 
-            return panels[side].fetch(args[self.conv.operands[side].attr], element)
+            return core.panels[side].fetch(element)
 
         # One round more than there are steps: each multiplies the last while the next is on its way.
         with k.loop((depth + 2 * tile.depth - 1) // tile.depth) as i:
             fetched = [fetch(side, i * tile.depth) for side in (0, 1)]
             with k.when(i > 0):
-                sums.add_products(*panels)
+                core.add_products()
             k.barrier()
-            for panel, values in zip(panels, fetched):
+            for panel, values in zip(core.panels, fetched):
                 panel.fill(values)
             k.barrier()
 
-        for row, column, value in sums.results(math.gcd(p.columns, LANES)):
+        for row, column, value in _in_runs(core.results(), p.columns):
             row, column = origins[0] + row, origins[1] + column
             offset, exists = p.result(product, row, column)
             with k.when(exists & (row < p.rows) & (column < p.columns)):
@@ -144,11 +123,39 @@ class _Tiled:
         return k
 
 
-class _Sums:
-    """A thread's results. Its vectors are spread over the tile, so that threads read neighbouring ones."""
+def _in_runs(results: Iterator[tuple[Expr, Expr, Expr]], columns: int) -> Iterator[tuple[Expr, Expr, Expr]]:
+    """Cut so that no vector passes the end of a row."""
+    for row, column, value in results:
+        lanes = math.gcd(columns, value.lanes)
+        for j in range(0, value.lanes, lanes):
+            yield row, column + j, shuffle(value, value, range(j, j + lanes))
 
-    def __init__(self, k: Kernel, tile: Tile, dtype: DType) -> None:
-        self.k, self.depth = k, tile.depth
+
+class _Panel(Panel):
+    """A line for each term, whichever way the operand lies."""
+
+    def __init__(self, k: Kernel, source: Pointer, extent: int, depth: int, layout: Layout) -> None:
+        super().__init__(k, source, extent, depth, layout, LANES)
+        self.memory = k.array("shared", source.array.dtype.widened, depth * (extent + SKEW))
+
+    def at(self, i: Expr, term: Expr) -> Pointer:
+        return self.memory + (term * (self.extent + SKEW) + i)
+
+    def put(self, i: Expr, term: Expr, value: Expr) -> None:
+        if self.along_depth:
+            for lane in range(self.lanes):
+                self.k.store(self.at(i, term + lane), shuffle(value, value, [lane]))
+        else:
+            self.k.store(self.at(i, term), value)
+
+
+class _ScalarCore:
+    """A thread's vectors are spread over the tile, so that threads read neighbouring ones."""
+
+    def __init__(self, k: Kernel, tile: Tile, sources: Sequence[Pointer], p: Products) -> None:
+        self.k, self.depth, dtype = k, tile.depth, sources[0].array.dtype.widened
+        sides = zip(sources, (tile.rows, tile.columns), p.layouts)
+        self.panels = [_Panel(k, source, extent, tile.depth, layout) for source, extent, layout in sides]
         down, across = tile.rows // tile.thread_rows, tile.columns // tile.thread_columns
         self.height, self.width = min(LANES, tile.thread_rows), min(LANES, tile.thread_columns)
         y, x = unravel(k.thread, (down, across))
@@ -157,18 +164,13 @@ class _Sums:
         cells = itertools.product(self.rows, range(self.height), self.columns)
         self.totals = {cell: k.variable(const(0, dtype), self.width) for cell in cells}
 
-    def add_products(self, left: _Panel, right: _Panel) -> None:
-        k = self.k
+    def add_products(self) -> None:
+        k, (left, right) = self.k, self.panels
         with k.loop(self.depth) as term:
             a = {row: k.load(left.at(row, term), self.height) for row in self.rows}
             b = {column: k.load(right.at(column, term), self.width) for column in self.columns}
             for (row, lane, column), total in self.totals.items():
                 k.set(total, k.get(total) + shuffle(a[row], a[row], [lane]) * b[column])
 
-    def results(self, lanes: int) -> Iterator[tuple[Expr, Expr, Expr]]:
-        """Rows and columns in the tile, and the vectors of at most `lanes` that start there."""
-        lanes = min(lanes, self.width)
-        for (row, lane, column), total in self.totals.items():
-            value = self.k.get(total)
-            for j in range(0, self.width, lanes):
-                yield row + lane, column + j, shuffle(value, value, range(j, j + lanes))
+    def results(self) -> Iterator[tuple[Expr, Expr, Expr]]:
+        return ((row + lane, column, self.k.get(total)) for (row, lane, column), total in self.totals.items())

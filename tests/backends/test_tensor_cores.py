@@ -1,0 +1,35 @@
+"""The tensor-core convolution's indexing, with the instructions emulated."""
+
+from dataclasses import asdict
+
+import pytest
+
+from cnnctl.backends.base import Algorithm, Unsupported
+from cnnctl.backends.devices import open_backend
+from cnnctl.graph.dtypes import DType
+from cnnctl.graph.ops import Geometry
+from cnnctl.kernels.gpu.tensor_cores import TensorTile
+from tests.backends import cases
+
+BF16 = DType.bfloat16
+CASES = {
+    "forward": (Geometry(2, (5, 5), 3, 40, (3, 3), padding=(1, 1)), TensorTile(32, 32, 2, 8, 16), BF16),
+    "backward_data": (cases.GEOMETRIES["strided"], TensorTile(16, 32, 2, 4, 16), DType.float16),
+    "backward_filter": (cases.GEOMETRIES["strided"], TensorTile(32, 16, 4, 4, 16, 2), BF16),
+}
+
+
+@pytest.mark.parametrize("kind", CASES)
+def test_each_pass(card, kind):
+    geometry, tile, dtype = CASES[kind]
+    algorithm, conv = Algorithm("tensor", tuple(asdict(tile).items())), cases.mixed(kind, geometry, dtype)
+    assert cases.check(open_backend("cuda"), conv, dtype, [algorithm])
+
+
+def test_it_is_offered_last_and_only_where_it_runs(card):
+    narrow, wide = (cases.mixed("forward", cases.GEOMETRIES["3x3"], dtype) for dtype in (BF16, DType.float32))
+    offered = open_backend("cuda").algorithms(narrow)[-1]
+    assert (offered.name, offered.math_type) == ("tensor", "tensor_core")
+    for device, conv in [("cuda", wide), ("opencl", narrow)]:
+        with pytest.raises(Unsupported, match="needs 16-bit feature maps"):
+            open_backend(device).lower_conv(conv, offered)
