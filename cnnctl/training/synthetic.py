@@ -32,7 +32,7 @@ def random_data(shape: Sequence[int], classes: int, count: int, masks: bool = Fa
     return Data(samples, None, None, Signature(inputs={INPUT: rule}, outputs={OUTPUT: task}), "random", ())
 
 
-def synthetic_trainer(data: Data, **settings: Any) -> Trainer:
+def synthetic_trainer(data: Data, /, **settings: Any) -> Trainer:
     """Started from random weights. `settings` are a job's keys, such as model={"zoo": "resnet18"}."""
     job = parse_job(
         {
