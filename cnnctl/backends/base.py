@@ -43,6 +43,7 @@ class Launch:
     tensors: Sequence[Tensor]
     writes: Sequence[Tensor]
     layer: str
+    aside: bool = False  # whether it may overlap those that follow, as far as their memory lets it
 
 
 class Padding(Map):

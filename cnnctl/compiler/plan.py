@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
@@ -68,7 +69,7 @@ class Planner:
     @cached_property
     def pooled(self) -> Plan:
         """Level 2: tensors share bytes by lifetime."""
-        return self._pooled(self._program.body)
+        return self._plan(in_place(self._program.body, self._program.outputs), pack, _lingering)
 
     @cached_property
     def smallest(self) -> Plan:
@@ -97,12 +98,19 @@ class Planner:
     def _pooled(self, body: Sequence[Op]) -> Plan:
         return self._plan(in_place(body, self._program.outputs), pack)
 
-    def _plan(self, ops: Sequence[Op], place: Callable[..., dict[Tensor, int]]) -> Plan:
+    def _plan(
+        self,
+        ops: Sequence[Op],
+        place: Callable[..., dict[Tensor, int]],
+        timeline: Callable[[list[Launch]], list[Launch]] = list,
+    ) -> Plan:
         program = self._program
         body, finish = ([x for op in part for x in self._lower(op)] for part in (ops, program.finish))
         setup, body, finish = map(self._backend.joined, (*_split_setup(body), finish))
         keep = [*program.outputs, *(tensor for launch in setup for tensor in launch.writes)]
-        return Plan(body * program.slices + finish, place(lifetimes(setup + body + finish, keep)), setup)
+        return Plan(
+            body * program.slices + finish, place(lifetimes(setup + timeline(body) + finish, keep)), setup
+        )
 
     def _lower(self, op: Op) -> list[Launch]:
         if isinstance(op, Exchange):
@@ -114,6 +122,18 @@ class Planner:
             )
             self._lowered[op] = launches
         return self._lowered[op]
+
+
+def _lingering(launches: list[Launch]) -> list[Launch]:
+    """Repeats what runs aside where the next such run begins, so that its bytes are not reused before."""
+    timeline: list[Launch] = []
+    running: list[Launch] = []
+    for aside, group in itertools.groupby(launches, lambda launch: launch.aside):
+        run = list(group)
+        if aside:
+            timeline, running = timeline + running, run
+        timeline += run
+    return timeline + running
 
 
 def _split_setup(launches: Sequence[Launch]) -> tuple[list[Launch], list[Launch]]:

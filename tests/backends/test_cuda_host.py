@@ -1,6 +1,7 @@
 """The CUDA back end's memory, launches, graphs and cuDNN plans, run against stand-ins for its libraries."""
 
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -30,6 +31,20 @@ def test_runs_replay_graphs_and_a_profile_is_one_of_them(card):
     assert card.replays == 2 + 3  # of eight runs, and of one
     assert [seconds > 0 for seconds in twice.profile()] == [True, True]
     assert backend.read(Address(address.buffer, 0), 8).view(np.int32).tolist() == [0, 42]
+
+
+def test_what_runs_aside_ends_before_its_bytes_are_reused(card):
+    """Its source is overwritten under another name, as in a pool, and then its result is read."""
+    backend, (source, result, reused, other) = (
+        open_backend("cuda"),
+        (Tensor((), DType.int32) for _ in range(4)),
+    )
+    steps = [(source, source), (result, source), (other, other), (reused, other), (other, result)]
+    launches = [backend.lower_map(Map((), (Store(to, of.at() + 3),)))[0] for to, of in steps]
+    buffer, offsets = backend.allocate(12), {source: 0, reused: 0, result: 4, other: 8}
+    launches[1] = replace(launches[1], aside=True)
+    backend.link(launches, lambda tensor: Address(buffer, offsets[tensor])).run(2)
+    assert backend.read(Address(buffer, 0), 12).view(np.int32).tolist() == [15, 12, 15]
 
 
 def test_an_upload_beside_the_runs_is_not_overtaken_by_a_new_buffers_zeros(card):

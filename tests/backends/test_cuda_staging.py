@@ -1,5 +1,7 @@
 """The copies around cuDNN: each alone in NumPy, and then what a whole step makes of them."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 from hypothesis import assume, example, given, settings
@@ -77,6 +79,16 @@ def test_a_step_copies_its_filters_in_two_launches_and_no_feature_map(card):
     assert [len(x.writes) for x in launches if isinstance(x.kernel, Transposing)] == [3, 3]
     others = [op for op in with_copies(body, (), staged) if not isinstance(op, Transposition)]
     assert len(others) == len(body)
+
+
+def test_small_filter_gradients_keep_their_bytes_while_the_data_pass_runs(card):
+    job = parse_job({"name": "step", "device": "cuda", "data": {"train": "unread"}, **SETTINGS})
+    plan = Blueprint(job, DATA, backend_for(job)).plans[0]
+    pairs = [(first, second) for first, second in pairwise(plan.launches) if first.aside]
+    assert len(pairs) == 3
+    for aside, following in pairs[:2]:
+        used, written = ({plan.offsets[t] for t in tensors} for tensors in (aside.tensors, following.writes))
+        assert used.isdisjoint(written)
 
 
 def test_a_copy_never_crosses_an_op_that_changes_or_reads_its_tensor():

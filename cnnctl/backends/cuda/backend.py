@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import cupy
@@ -12,7 +13,7 @@ import numpy as np
 
 from cnnctl.backends.base import Address, Algorithm, Bytes, Launch, Staged, Unsupported
 from cnnctl.backends.cuda import driver, nvrtc
-from cnnctl.backends.cuda.executable import Call, CudaExecutable
+from cnnctl.backends.cuda.executable import Call, CudaExecutable, launcher
 from cnnctl.backends.cuda.staging import CUDNN, Problem, Ready, staged
 from cnnctl.backends.gpu import Function, GpuBackend
 from cnnctl.backends.gpu_algorithms import prefers_direct
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 runtime = cupy.cuda.runtime
 OUT_OF_MEMORY = 2  # the status, in both of CUDA's interfaces
 AMPERE = 80  # the first compute capability whose tensor cores take bfloat16
+LARGEST_ASIDE = 16 << 20  # bytes of a pass that cannot keep a large card busy alone
 
 
 class CudaBackend(GpuBackend):
@@ -43,7 +45,9 @@ class CudaBackend(GpuBackend):
         self._card = cupy.cuda.Device(number)
         with self.reporting():
             self._capability = int(self._card.compute_capability)
-            self.stream, self._uploads = (cupy.cuda.Stream(non_blocking=True) for _ in range(2))
+            self.stream, self.side_stream, self._uploads = (
+                cupy.cuda.Stream(non_blocking=True) for _ in range(3)
+            )
             self._cudnn = _loaded_cudnn() if self._capability >= driver.OLDEST_FOR_CUDNN else None
         self.limits = Limits(tensor_cores=self._capability >= AMPERE)
         usual = (DType.bfloat16, DType.float32)
@@ -87,8 +91,12 @@ class CudaBackend(GpuBackend):
         return staged(conv) if copies else super().staged(conv, algorithm)
 
     def lower_conv(self, conv: Conv, algorithm: Algorithm) -> list[Launch]:
-        if not algorithm.name.startswith(CUDNN):
-            return super().lower_conv(conv, algorithm)
+        """Nothing waits for a filter gradient, so a small one shares the card with the data pass."""
+        lower = self._lower_cudnn if algorithm.name.startswith(CUDNN) else super().lower_conv
+        aside = conv.kind == "backward_filter" and sum(t.nbytes for t in conv.tensors) <= LARGEST_ASIDE
+        return [replace(launch, aside=aside) for launch in lower(conv, algorithm)]
+
+    def _lower_cudnn(self, conv: Conv, algorithm: Algorithm) -> list[Launch]:
         if not self._cudnn:
             raise Unsupported("the card is too old for cuDNN")
         with self.reporting():
@@ -107,16 +115,16 @@ class CudaBackend(GpuBackend):
 
     def bind(self, launch: Launch, function: Function | None, places: Sequence[Address]) -> Call:
         kernel, pointers = launch.kernel, list(map(_pointer, places))
-        if function is None:
-            return functools.partial(kernel.run, self.stream, *pointers)
-        return self.call(
-            function.program.get_function(function.name), kernel.groups, kernel.threads, pointers
-        )
-
-    def call(self, function: Any, groups: int, threads: int, arguments: Sequence[int]) -> Call:
-        """Pointers pass as the 64-bit integers that they are."""
-        values = tuple(map(np.uint64, arguments))
-        return functools.partial(function, (groups,), (threads,), values, stream=self.stream)
+        if function:
+            queue = launcher(
+                function.program.get_function(function.name), kernel.groups, kernel.threads, pointers
+            )
+        else:
+            queue = functools.partial(kernel.run, pointers)
+        spans = {tensor: (start, start + tensor.nbytes) for tensor, start in zip(launch.tensors, pointers)}
+        # A launch that has been moved to other tensors may not say which of them it writes.
+        written = launch.writes if spans.keys() >= set(launch.writes) else spans
+        return Call(queue, launch.aside, list(spans.values()), [spans[tensor] for tensor in written])
 
     def executable(self, bound: Sequence[Call], buffers: Collection[Any]) -> CudaExecutable:
         return CudaExecutable(self, bound, buffers)

@@ -46,7 +46,7 @@ class Nccl:
         }
         return self._backend.link([calls.get(launch, launch) for launch in launches], address)
 
-    def _queue(self, exchange: Exchange, step: Any, *pointers: int) -> None:
+    def _queue(self, exchange: Exchange, pointers: Sequence[int], step: Any) -> None:
         own, communicator = self._stream, self._communicator
         calls = [communicator.send] * len(exchange.sends) + [communicator.recv] * len(exchange.receives)
         own.wait_event(step.record())

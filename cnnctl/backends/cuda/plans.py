@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -50,14 +51,14 @@ class Plan:
     graph: Any
     index: int
     tensors: Sequence[Any]
-    handle: Any
+    handle_for: Callable[[int], Any]  # a stream
     workspace_bytes: int
 
-    def run(self, stream: Any, *pointers: int) -> None:
+    def run(self, pointers: Sequence[int], stream: Any) -> None:
         places = dict(zip(self.tensors, pointers))
         try:
-            cudnn.set_stream(handle=self.handle, stream=stream.ptr)
-            self.graph.execute_plan_at_index(places, pointers[3], self.index, handle=self.handle)
+            handle = self.handle_for(stream.ptr)
+            self.graph.execute_plan_at_index(places, pointers[3], self.index, handle=handle)
         except DECLINED as error:
             raise RunError(f"cuDNN failed: {error}") from error
 
@@ -69,7 +70,7 @@ class Cudnn:
         for library in LIBRARIES:
             load_nvidia_dynamic_lib(library)
         self.version = f"cuDNN {cudnn.backend_version()}"
-        self._handle = cudnn.create_handle()
+        self._handle, self._handle_for = cudnn.create_handle(), functools.cache(_handle_on)
         self._suggested: dict[Problem, list[Algorithm]] = {}
         self._plans: dict[tuple[Problem, Algorithm], Plan] = {}
 
@@ -126,7 +127,7 @@ class Cudnn:
         workspace_bytes = graph.get_workspace_size_plan_at_index(index)
         if workspace_bytes > LARGEST_WORKSPACE:
             raise ValueError(f"its workspace is {workspace_bytes:,} bytes")
-        return Plan(graph, index, tensors, self._handle, workspace_bytes)
+        return Plan(graph, index, tensors, self._handle_for, workspace_bytes)
 
     def _graph(self, problem: Problem) -> tuple[Any, list[Any]]:
         """cuDNN tells the number of groups from the filters' shape."""
@@ -147,6 +148,12 @@ class Cudnn:
         graph.validate()
         graph.build_operation_graph()
         return graph, [*operands.values(), out]
+
+
+def _handle_on(stream: int) -> Any:
+    handle = cudnn.create_handle()
+    cudnn.set_stream(handle=handle, stream=stream)
+    return handle
 
 
 def _restrict(graph: Any, math_type: str) -> None:
