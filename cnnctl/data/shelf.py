@@ -6,6 +6,7 @@ import hashlib
 import math
 import os
 import shutil
+import sys
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
@@ -118,7 +119,7 @@ class Shelf:
 
 @contextmanager
 def shelf_of(origin: str, images: Images) -> Iterator[Shelf]:
-    """Locked, so that concurrent runs share one build."""
+    """Locked, so that concurrent runs share one build. Each source needs an origin of its own."""
     name = hashlib.sha256(repr((VERSION, PIL.__version__, origin)).encode()).hexdigest()[:32]
     try:
         shelf = Shelf(cache_folder("images"), name, _stamp(images))
@@ -142,6 +143,8 @@ def _stamp(images: Images) -> str:
             status = os.stat(path)  # noqa: PTH116 - Path is slow
             # Tools that copy or edit files can set the time of modification back, but not that of change.
             stamp.update(b" %d %d %d\0" % (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+            if sys.platform == "win32":  # where st_ctime is the time of creation
+                stamp.update(hashlib.sha256(Path(path).read_bytes()).digest())
     return stamp.hexdigest()
 
 

@@ -124,3 +124,10 @@ def test_masks_are_read_once_until_they_or_their_meaning_change(save, tmp_path, 
     assert masks(classes={"a": 1, "b": 0}).sum() == 56
     save("masks/a.png", np.tri(8, dtype=np.uint8))
     assert masks().sum() == 36
+
+
+def test_splits_from_one_folder_of_batches_keep_an_entry_each(tmp_path, empty_cache):
+    for name, shade in (("data_batch_1", 1), ("test_batch", 2)):
+        (tmp_path / f"{name}.bin").write_bytes(bytes([0, *[shade] * 3072]))
+    load_data(DataSpec(train=tmp_path, val="none", size=4).model_copy(update={"val": tmp_path}))
+    assert len(list(empty_cache.rglob("*.pixels"))) == 2

@@ -46,7 +46,7 @@ def _named(source: Source, columns: Columns) -> Source:
 
 def _read_folder(path: Path, held_out: bool) -> Source:
     batches = sorted(path.glob("test*.bin")) if held_out else training_batches(path)
-    return read_cifar(batches, path) if batches else read_folders(path)
+    return read_cifar(batches, batches[0] if held_out else path) if batches else read_folders(path)
 
 
 def _read_file(path: Path, columns: Columns) -> Source:

@@ -65,7 +65,8 @@ def read_known(name: str, held_out: bool) -> Source:
             images, _ = (_fetch(download, file, folder) for file in download.files if file.startswith(prefix))
             source = read_idx(images, download.classes)
     use = "its official test split is held out" if held_out else "its official training split is used"
-    return replace(source, origin=name, notes=[f"{name}: {use} ({len(source.images):,} images)."])
+    origin = f"{name}'s test split" if held_out else name
+    return replace(source, origin=origin, notes=[f"{name}: {use} ({len(source.images):,} images)."])
 
 
 def download_missing(name: str, progress: Downloaded) -> None:
