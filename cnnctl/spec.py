@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from functools import cache
 from importlib.metadata import EntryPoint, EntryPoints, entry_points
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, ValidationError, field_validator, model_validator
 from pydantic_core import CoreSchema, PydanticCustomError, core_schema
 
 from cnnctl.errors import InputError
@@ -62,9 +62,16 @@ class Spec(BaseModel):
     @classmethod
     def _truth_is_no_number(cls, given: Any, validate: Callable[[Any], Any]) -> Any:
         value = validate(given)
-        if isinstance(given, bool) and isinstance(value, int | float) and not isinstance(value, bool):
-            raise ValueError(f"expected a number, not {str(given).lower()}")
+        for before, after in zip(_items(given), _items(value)):
+            if isinstance(before, bool) and isinstance(after, int | float) and not isinstance(after, bool):
+                raise ValueError(f"expected a number, not {str(before).lower()}")
         return value
+
+
+def _items(value: Any) -> Iterable[Any]:
+    if isinstance(value, dict):
+        return value.values()
+    return value if isinstance(value, list | tuple) else [value]
 
 
 @dataclass(frozen=True)
@@ -175,6 +182,3 @@ def absolute(path: str | Path) -> Path:
         return ((path.folder if isinstance(path, FileText) else Path()) / Path(path).expanduser()).resolve()
     except (OSError, RuntimeError) as error:  # an unknown ~user, a loop of links, a name too long
         raise ValueError(f"cannot use this path: {error}") from None
-
-
-JobPath = Annotated[Path, BeforeValidator(lambda p: absolute(p) if isinstance(p, str | Path) else p)]

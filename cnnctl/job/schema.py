@@ -63,8 +63,10 @@ def job_schema() -> Schema:
     _allow_blocks(definitions)
     _allow_extends(job)
     level = definitions["MemorySpec"]["properties"]["level"]
-    for key, bare in {"model": {"enum": zoo_names()}, "memory": level}.items():
-        sections[key]["anyOf"] = [{"$ref": sections[key].pop("$ref")}, bare]
+    _allow_also(sections["model"], {"enum": zoo_names()})
+    _allow_also(sections["memory"], level)
+    for key in ("task", "loss"):
+        _allow_also(definitions["OutputSpec"]["properties"][key], {"type": "null"})
     rprop = definitions["Rprop"]["properties"]
     rprop["lr"] = rprop["initial_step"]
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **_rewritten(job, _loosened)}
@@ -132,6 +134,10 @@ def _loosened(schema: Schema) -> Schema:
     kind = schema.get("type")
     loose = isinstance(kind, str) and not schema.keys() & {"const", "enum", "not", "pattern"}
     return schema | LOOSE.get(str(kind), {}) if loose else schema
+
+
+def _allow_also(link: Schema, other: Schema) -> None:
+    link["anyOf"] = [{"$ref": link.pop("$ref")}, other]
 
 
 def _allow_blocks(definitions: Schema) -> None:

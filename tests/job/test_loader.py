@@ -85,6 +85,7 @@ def test_a_dumped_job_is_the_same_job_from_anywhere(load, monkeypatch):
         ("channels: 8", "channels: many", "line 6: .*should be a valid integer or 'classes', not 'many'"),
         ("channels: 8", "channels: true", "line 6: .*a number, not true"),
         ("channels: 8", "channels: 99999999999", "line 6: .*1048576"),
+        ("[1, 3]", "[1, true]", "line 9: .*a number, not true"),
         ("[1, 3]", "[1, 0]", r"line 9: .*kernel.1: should be greater than 0"),
         ("[1, 3]", "[1, 2, 3]", r"line 9: .*a number or \[height, width\]"),
         ("1e-3", "1e999", "line 11: optimizer.lr: should be a finite number"),

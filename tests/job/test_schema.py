@@ -71,6 +71,7 @@ def test_it_accepts_the_zoos_blocks(path):
         "task: {type: segmentation, classes: {a: 0, b: [1, 2, 3], c: other}, ignore: '#ffffff'}",
         "data: {size: 64, val: null, label: 3, normalize: percentiles}",
         "data: {val: 1e-1, normalize: {std: 2}, features: [1, b]}",
+        "outputs: {dense2: {task: null, loss: mse}}",
         "data: {normalize: null, val: 0}",
         f"model: {{layers: [[relu, {{type: pad, padding: [1, [0, 2]]}}], {HEAD}]}}",
         f"model: {{layers: [{{type: max_pool, padding: [$i, 0], repeat: 2, first: {{kernel: 3}}}}, {HEAD}]}}",
