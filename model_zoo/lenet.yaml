@@ -1,4 +1,4 @@
-description: LeNet as Caffe has it, with 20 and 50 filters (LeCun et al., 1998)
+description: LeNet as Caffe has it (LeCun et al., 1998)
 input: [28, 28, 1]
 classes: 10
 layers:

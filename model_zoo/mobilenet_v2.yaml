@@ -1,4 +1,5 @@
-description: MobileNetV2 (Sandler et al., 2018), with the parameter names of timm's mobilenetv2_100
+# The parameters have the names of timm's mobilenetv2_100.
+description: MobileNetV2 (Sandler et al., 2018)
 input: [224, 224, 3]
 classes: 1000
 blocks:

@@ -1,4 +1,5 @@
-description: ResNet-18 (He et al., 2015), with timm's and torchvision's parameter names
+# The parameters have timm's and torchvision's names.
+description: ResNet-18 (He et al., 2015)
 input: [224, 224, 3]
 classes: 1000
 blocks:

@@ -1,5 +1,6 @@
+# The parameters have timm's and torchvision's names.
 extends: resnet18.yaml
-description: ResNet-34 (He et al., 2015), with timm's and torchvision's parameter names
+description: ResNet-34 (He et al., 2015)
 layers:
   - stem
   - {type: basic, name: layer1.$i, channels: 64, repeat: 3}

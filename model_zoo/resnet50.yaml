@@ -1,5 +1,6 @@
+# The stride is on the 3x3. The parameters have timm's and torchvision's names.
 extends: resnet18.yaml  # for the stem
-description: ResNet-50 (He et al., 2015) with the stride on the 3x3, and timm's and torchvision's parameter names
+description: ResNet-50 (He et al., 2015)
 blocks:
   gate: {args: {name: null, width: null, channels: null}, layers: []}  # se_resnet50 fills it in
   bottleneck:

@@ -1,5 +1,6 @@
+# The shortcuts that halve the size are projections.
 extends: resnet18.yaml
-description: ResNet-56 for CIFAR (He et al., 2015), with projections as the shortcuts that halve the size
+description: ResNet-56 for CIFAR (He et al., 2015)
 input: [32, 32, 3]
 classes: 10
 layers:

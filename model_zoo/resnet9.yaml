@@ -1,4 +1,4 @@
-description: A shallow, wide residual network for fast training on small images (after Page, 2018)
+description: A shallow, wide ResNet for small images (after Page, 2018)
 input: [32, 32, 3]
 classes: 10
 blocks:

@@ -1,4 +1,5 @@
-description: U-Net (Ronneberger et al., 2015), padded so that it gives scores for every pixel of its input
+# Padded, so that it gives scores for every pixel of its input.
+description: U-Net (Ronneberger et al., 2015)
 input: [256, 256, 1]
 classes: 2
 blocks:

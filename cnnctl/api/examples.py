@@ -14,7 +14,7 @@ from cnnctl.api.editors import MODELINE, write_schema
 from cnnctl.errors import InputError
 from cnnctl.installation import bundled, bundled_names
 from cnnctl.spec import unknown
-from cnnctl.training.files import write_file, writing
+from cnnctl.training.files import write_file
 
 FOLDER = bundled("jobs")
 CREDITS = "data/README.md"
@@ -39,8 +39,6 @@ def copy_examples(names: Sequence[str], out: str | os.PathLike[str] = "jobs") ->
     needed = dict.fromkeys(file for name in names for file in _files(f"{name}.yaml"))
     missing = [file for file in needed if not _holds(out, file)]
     for file in missing:
-        with writing(out / file):
-            (out / file).parent.mkdir(parents=True, exist_ok=True)
         modeline = MODELINE.encode() if file.endswith(".yaml") else b""
         write_file(out / file, modeline + (FOLDER / file).read_bytes())
     if missing:

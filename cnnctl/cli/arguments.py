@@ -4,14 +4,22 @@ import re
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from cnnctl.cli import completion
 from cnnctl.errors import InputError
+from cnnctl.installation import bundled_names
 
 MACHINE = "May be followed by device=, precision= or threads=."
 
-JobFile = Annotated[Path, Argument(metavar="JOB", help="The job file.")]
+
+def _unless_an_uncopied_example(job: Path, ctx: Context) -> Path:
+    if not ctx.resilient_parsing and not job.exists() and job.stem in bundled_names("jobs"):
+        raise InputError(f"{job}: no such file. To get the example of that name: cnnctl examples {job.stem}")
+    return job
+
+
+JobFile = Annotated[Path, Argument(metavar="JOB", help="The job file.", callback=_unless_an_uncopied_example)]
 Overrides = Annotated[
     list[str] | None,
     Argument(

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
-from cnnctl.cli.text import duration, say
+from cnnctl.cli.text import duration, say, visible
 from cnnctl.cli.views import describe, headline
 from cnnctl.training.blueprint import Blueprint
 from cnnctl.training.watcher import EpochMetrics, Status, Watcher
@@ -49,12 +49,10 @@ class Lines(Watcher):
         self.advance(title, status.batch, status.batches, f"{details}  {duration(status.seconds_left)} left")
 
     def epoch_ended(self, metrics: EpochMetrics, best: bool) -> None:
-        quick = (
-            metrics["epoch"] or 0
-        ) > EPOCHS_ALL_SHOWN and time.monotonic() - self._said_at < EPOCH_SECONDS
-        if quick and metrics["epoch"] != self._epochs:
+        epoch = metrics["epoch"] or 0
+        if EPOCHS_ALL_SHOWN < epoch < self._epochs and time.monotonic() - self._said_at < EPOCH_SECONDS:
             return
-        parts = [f"epoch {metrics['epoch']}", f"loss {metrics['train_loss']:.4f}"]
+        parts = [f"epoch {epoch}", f"loss {metrics['train_loss']:.4f}"]
         if metrics["val_loss"] is not None:
             self._scores = f"  {headline(metrics, 'val_')}"
             parts.append(f"val loss {metrics['val_loss']:.4f}{self._scores}")
@@ -76,10 +74,11 @@ class Bar(Lines):
 
     def __init__(self, stream: TextIO) -> None:
         from rich.console import Console
-        from rich.progress import BarColumn, Progress
+        from rich.progress import BarColumn, Progress, TextColumn
 
         super().__init__(stream)
-        columns = ("{task.description}", BarColumn(None), "{task.fields[details]}")
+        details = TextColumn("{task.fields[details]}", markup=False)  # they hold names of files and outputs
+        columns = ("{task.description}", BarColumn(None), details)
         self._bar = Progress(*columns, console=Console(file=stream), auto_refresh=False, transient=True)
         self._task = self._bar.add_task("", details="")
 
@@ -88,7 +87,7 @@ class Bar(Lines):
         super().note(text)
 
     def advance(self, title: str, done: int, total: int, details: str) -> None:
-        self._bar.update(self._task, description=title, completed=done, total=total, details=details)
+        self._bar.update(self._task, description=title, completed=done, total=total, details=visible(details))
         self._bar.start()
         self._bar.refresh()
 

@@ -33,6 +33,10 @@ def say_table(left: Sequence[str], right: Sequence[str], rows: Iterable[Sequence
         print("  ".join(padded).rstrip())
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def percent(share: float | None) -> str:
     return "-" if share is None else f"{share:.2%}"
 
@@ -42,4 +46,4 @@ def duration(seconds: float) -> str:
 
 
 def mebibytes(nbytes: int) -> str:
-    return f"{nbytes / 2**20:,.1f} MiB"
+    return "under 0.1 MiB" if 0 < nbytes < 2**20 / 10 else f"{nbytes / 2**20:,.1f} MiB"

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cnnctl.api import Benchmark, Check, Comparison, Prediction, Run, Threshold, ZooNetwork
-from cnnctl.cli.text import mebibytes, percent, say, say_table
+from cnnctl.cli.text import counted, mebibytes, percent, say, say_table
 from cnnctl.layers.base import dimensions
 from cnnctl.tasks import Scores, Task
 from cnnctl.tasks.base import Answer
@@ -19,7 +19,7 @@ from cnnctl.training.folder import RunFolder
 def describe(blueprint: Blueprint) -> str:
     data, batching = blueprint.data, blueprint.batching
     splits = ", ".join(f"{len(samples):,} {name}" for name, samples in data.splits.items())
-    shapes = " and ".join(dimensions((*rule.size, rule.channels)) for rule in data.signature.inputs.values())
+    shapes = " and ".join(_sample(rule.size, rule.channels) for rule in data.signature.inputs.values())
     purposes = "; ".join(map(_purpose, data.signature.outputs.values()))
     slices = f" in slices of {batching.rows:,}" if batching.slices > 1 else ""
     slices += f" over {batching.workers} workers" if batching.workers > 1 else ""
@@ -30,9 +30,14 @@ def describe(blueprint: Blueprint) -> str:
     )
 
 
+def _sample(size: tuple[int, int], channels: int) -> str:
+    return counted(channels, "feature") if size == (1, 1) else dimensions((*size, channels))
+
+
 def _purpose(task: Task) -> str:
-    classes = f"in {len(task.names):,} classes"
-    return classes if task.type == "classification" else f"for {task.type} with {len(task.names):,} output(s)"
+    if task.type == "classification":
+        return f"in {len(task.names):,} classes"
+    return f"for {task.type} with {counted(len(task.names), 'output')}"
 
 
 def headline(metrics: Mapping[str, Any], prefix: str = "") -> str:

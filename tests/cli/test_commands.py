@@ -85,6 +85,7 @@ def test_predict_keeps_names_as_text(job, cli):
     ("command", "cause"),
     [
         ("train missing.yaml", "missing.yaml"),
+        ("train jobs/xor.yaml", "cnnctl examples xor"),
         ("train tiny.yaml train.epoch=2", "did you mean 'epochs'"),
         ("train tiny.yaml train.time_limit=soon", "90s, 30m"),
         ("train tiny.yaml train.micro_batch=9", "exceeds batch_size"),
@@ -123,4 +124,6 @@ def test_a_terminal_gets_a_live_bar(job, monkeypatch):
     terminal.isatty = lambda: True
     with watching(terminal) as watcher:
         cnnctl.train(job, watcher=watcher)
+        watcher.downloaded("[/red]\x1b[2J", 0, 1)
+    assert r"[/red]\x1b[2J" in terminal.getvalue()
     assert "epoch 2/3" in terminal.getvalue() and "epoch 3  loss" in terminal.getvalue()
