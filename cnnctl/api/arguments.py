@@ -35,7 +35,9 @@ def as_settings(overrides: Overrides) -> list[str]:
 
 
 def _plain(value: Any) -> Any:
-    """Sweeps often take their numbers from NumPy."""
+    """Sweeps often take their numbers from NumPy, and a `Run` stands for its folder."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
     if isinstance(value, Mapping):
         return {key: _plain(each) for key, each in value.items()}
     if isinstance(value, list | tuple):

@@ -47,6 +47,8 @@ class Run:
     def __fspath__(self) -> str:
         return str(self.folder)
 
+    __str__ = __fspath__  # for an override such as f"model.weights={run}"
+
 
 Reporter = Callable[[Run, Blueprint, Iterable[Batch]], bytes]  # given the best outputs on validation data
 
