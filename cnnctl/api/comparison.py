@@ -13,7 +13,7 @@ from typing import Any
 
 from cnnctl.api.arguments import PathLike
 from cnnctl.errors import InputError
-from cnnctl.training.checkpoint import Record, read_checkpoint
+from cnnctl.training.checkpoint import Record, read_record
 from cnnctl.training.folder import RunFolder, checkpoint_of
 
 MOST_DETAILS = 4  # differences within one list; beyond that its variants are only numbered
@@ -55,7 +55,7 @@ def compare(runs: PathLike | Iterable[PathLike]) -> Comparison:
     paths = [checkpoint_of(Path(run)) for run in runs]
     if not paths or len({path.resolve() for path in paths}) < len(paths):
         raise InputError("compare takes one or more runs, each of them once.")
-    records = [read_checkpoint(path).record for path in paths]
+    records = [read_record(path) for path in paths]
     columns = _columns(records)
     entries = [
         Entry(str(Path(run)), {key: row[i] for key, row in columns.items()}, *_scores(path, record))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -16,7 +15,7 @@ from cnnctl.data import Samples, Signature
 from cnnctl.data.masks import enlarged
 from cnnctl.data.pieces import by_sample
 from cnnctl.errors import InputError
-from cnnctl.report.pictures import class_colours
+from cnnctl.report.pictures import class_colours, indexed_png
 from cnnctl.tasks.base import Answer
 from cnnctl.tasks.segmentation import Segments
 from cnnctl.training.files import write_output
@@ -95,19 +94,10 @@ def with_masks_written(
             return answer
         names = (folder / f"{stem}{f'-{n}' if n > 1 else ''}.png" for n in itertools.count(1))
         path = next(name for name in names if not name.exists())
-        write_output(path, _png(answer.mask, palette))
+        write_output(path, indexed_png(answer.mask, palette))
         return replace(answer, mask=np.empty((0, 0), np.uint8), file=str(path))
 
     return (
         written(answer, re.sub(r"\.\w+$", "", Path(answer.path).name).replace(":", "-"))
         for answer in predictions
     )
-
-
-def _png(mask: np.typing.NDArray[np.uint8], palette: bytes) -> bytes:
-    from PIL import Image
-
-    image, content = Image.fromarray(mask), io.BytesIO()
-    image.putpalette(palette)
-    image.save(content, "PNG")
-    return content.getvalue()

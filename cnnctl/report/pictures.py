@@ -71,6 +71,15 @@ def contact_sheet(images: NDArray[Any], captions: Sequence[str]) -> bytes:
     return _encoded(sheet, "png")
 
 
+def indexed_png(indices: NDArray[np.uint8], palette: bytes) -> bytes:
+    from PIL.Image import fromarray
+
+    image, content = fromarray(indices), io.BytesIO()
+    image.putpalette(palette)
+    image.save(content, "PNG", compress_level=3)
+    return content.getvalue()
+
+
 def _encoded(image: Image, kind: str) -> bytes:
     content = io.BytesIO()
     image.save(content, kind, quality=88)

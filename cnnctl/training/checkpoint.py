@@ -6,6 +6,7 @@ stand under their PyTorch names, so any safetensors reader can use them.
 
 from __future__ import annotations
 
+import contextlib
 import json
 import zlib
 from dataclasses import dataclass
@@ -97,6 +98,16 @@ class Checkpoint:
 
 def read_checkpoint(path: Path) -> Checkpoint:
     return _verified(path, *_read_safetensors(path))
+
+
+def read_record(path: Path) -> Record:
+    """From the header alone, however large the tensors. If that fails, reading it all tells why."""
+    with contextlib.suppress(OSError, safetensors.SafetensorError, ValidationError):
+        with safetensors.safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+        if metadata.get("cnnctl_format") == str(FORMAT):
+            return Record.model_validate_json(metadata.get("record", ""))
+    return read_checkpoint(path).record
 
 
 def read_weights(path: Path) -> Weights:

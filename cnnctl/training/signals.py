@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 # Windows has no SIGUSR1, and its SIGBREAK is the only signal that one program can send to another.
-STOP_SIGNALS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGBREAK")]
+STOP_SIGNALS = [signal.SIGINT, signal.SIGTERM, signal.Signals["SIGBREAK" if os.name == "nt" else "SIGUSR1"]]
 
 
 class Interrupted(BaseException):

@@ -36,3 +36,10 @@ def test_changed_layers_and_data_are_differences(job):
 def test_the_zoo_is_listed_with_its_sizes(cli):
     (line,) = (line for line in cli("zoo")[1].splitlines() if line.startswith("resnet18 "))
     assert "11,689,512" in line and "224x224x3" in line
+
+
+def test_a_checkpoint_without_a_readable_record_is_named(job):
+    best = cnnctl.train(job).folder / "best.safetensors"
+    best.write_bytes(best.read_bytes().replace(b"progress", b"pr0gress"))
+    with pytest.raises(InputError, match=r"best\.safetensors is damaged"):
+        cnnctl.compare(best.parent)

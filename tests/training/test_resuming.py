@@ -7,6 +7,7 @@ import pytest
 import cnnctl
 from cnnctl import InputError, Interrupted
 from cnnctl.training.checkpoint import read_checkpoint
+from cnnctl.training.signals import STOP_SIGNALS
 from tests.runs import CLASSES, STEPS, Notes, Stopper, files, outcome, write_data, write_job
 
 STEP_BY_STEP = "train.checkpoint_every=1e-9"
@@ -37,7 +38,7 @@ def flip_a_bit(path):
 
 
 @pytest.mark.parametrize(
-    ("steps", "cause"), [(1, signal.SIGINT), (STEPS, signal.SIGTERM), (2 * STEPS + 3, signal.SIGUSR1)]
+    ("steps", "cause"), [(1, signal.SIGINT), (STEPS, signal.SIGTERM), (2 * STEPS + 3, STOP_SIGNALS[-1])]
 )
 def test_a_signal_saves_after_the_current_step(job, unbroken, steps, cause):
     before = signal.getsignal(cause)
