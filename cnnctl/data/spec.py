@@ -91,7 +91,7 @@ Side = Annotated[int, Field(ge=1, le=MAX_SIDE, strict=True)]
 Size = Annotated[tuple[Side, Side], BeforeValidator(_pair, Side | tuple[Side, Side])]
 HeldOut = Annotated[
     Literal["none"] | KnownName | float | Path,
-    BeforeValidator(_held_out, Literal["none"] | KnownName | float | Path | None),
+    BeforeValidator(_held_out, Literal["none", False] | KnownName | float | Path | None),
 ]
 Normalization = Annotated[
     Literal["auto", "none"] | Normalize | Percentiles,
