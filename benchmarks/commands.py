@@ -3,7 +3,7 @@
     python -m benchmarks.commands [TASK ...] [cpu] [opencl] [cuda]
     python -m benchmarks.commands epochs | startup | sharing
 
-Each cell is "small / large": seconds on 400 samples and on 4,000. A table has twenty times as many rows, and
+Each cell is "small / large": seconds on 300 samples and on 3,000. A table has twenty times as many rows, and
 segmentation a quarter as many images. Kernels are compiled and images decoded beforehand. The kernels are
 kept for the next time, so the first time takes longer.
 """
@@ -29,7 +29,7 @@ from benchmarks.workloads import TASKS, write_photos, write_workload
 from cnnctl.backends.devices import list_devices
 from cnnctl.cache import cache_folder
 
-SIZES = (400, 4_000)
+SIZES = (300, 3_000)
 DEVICES = ("cpu", "opencl", "cuda")
 ON_A_DEVICE = {
     "train": "train job.yaml --out run {device}",
@@ -44,7 +44,7 @@ OF_ANY_SIZE = {  # these read no data, or no more than `check` does
     "export, ONNX": "export run --to model.onnx",
     "compare": "compare run",
     "bench": "bench job.yaml",
-    "tune": "tune job.yaml tune.budget=1",
+    "tune": "tune job.yaml tune.budget=0.5",
 }
 WITHOUT_A_JOB = ("--help", "devices", "zoo", "schema", "examples")
 RESNET = """
@@ -80,17 +80,18 @@ def timed(function, *arguments, **keywords):
 
 def from_python(workload, device):
     """Calls in a process that has made them before, which also leaves the caches warm for the commands."""
-    setting, times = f"device={device}", {}
-    for out in ("first", "second"):
-        times["train"] = timed(cnnctl.train, "job.yaml", setting, out=f"{device}-{out}")
-        model = cnnctl.load(f"{device}-{out}", setting)
-        times["evaluate"] = timed(model.evaluate)
-        times["predict, all"] = timed(model.predict, workload.everything)
-        times["predict, one, in ms"] = 1000 * statistics.median(
-            timed(model.predict, workload.one) for _ in range(50)
-        )
-    model.inspect(workload.one)
-    return {f"Python: {name}": seconds for name, seconds in times.items()}
+    setting = f"device={device}"
+    model = cnnctl.load(cnnctl.train("job.yaml", setting, out=device), setting)
+    model.evaluate()
+    if device == "cpu":
+        model.inspect(workload.one)
+    each = [timed(model.predict, workload.one) for _ in range(50)]
+    return {
+        "Python: train": timed(cnnctl.train, "job.yaml", setting),
+        "Python: evaluate": timed(model.evaluate),
+        "Python: predict, all": timed(model.predict, workload.everything),
+        "Python: predict, one, in ms": 1000 * statistics.median(each),
+    }
 
 
 def from_a_shell(workload, device, commands):
