@@ -57,7 +57,7 @@ def _rows(given: Any, rule: Preprocessing) -> Array:
             return np.column_stack([np.asarray(each, np.float64) for each in _features(given, rule.columns)])
         if isinstance(given, list | tuple) and all(hasattr(row, "keys") for row in given):
             given = [_features(row, rule.columns) for row in given]
-        rows = np.asarray(given, np.float64)
+        rows = given if isinstance(given, np.ndarray) else np.asarray(given, np.float64)
     except (TypeError, ValueError) as error:
         raise InputError(f"this model takes rows of numbers, or a CSV or .npz file: {error}") from None
     if rows.shape[-1:] != (rule.channels,):

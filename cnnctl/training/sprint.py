@@ -9,13 +9,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cnnctl.backends.base import ALIGNMENT, Launch
+from cnnctl.backends.base import Launch
 from cnnctl.compiler.plan import Plan
 from cnnctl.data import Fields, for_device
 from cnnctl.graph.expr import const
@@ -25,6 +25,7 @@ from cnnctl.tasks import Outputs
 from cnnctl.tasks.scoring import Batch
 from cnnctl.training.blueprint import Blueprint
 from cnnctl.training.course import epoch_orders, learning_rates
+from cnnctl.training.journal import Journal, Lines, on_line
 from cnnctl.training.trainer import Snapshot, Trainer
 
 FEWEST_EPOCHS, MOST_EPOCHS = 32, 128  # in one call
@@ -79,54 +80,38 @@ class Laps:
         )
 
 
-class _Lines:
-    """Room for several values of one tensor."""
-
-    def __init__(self, tensor: Tensor, count: int) -> None:
-        self.tensor, width = tensor, -(-tensor.nbytes // ALIGNMENT) * ALIGNMENT // tensor.dtype.itemsize
-        self.buffer = Tensor((count, width), tensor.dtype, "journal", persistent=True)
-
-    def line(self, number: int, like: Tensor) -> Tensor:
-        return self.buffer.view(
-            like.shape, number * self.buffer.shape[1] + like.byte_offset // like.dtype.itemsize
-        )
-
-
 class Sprint:
     def __init__(self, trainer: Trainer, epochs: int) -> None:
         self._trainer, self._blueprint, self.epochs = trainer, trainer.blueprint, epochs
-        blueprint, self._passes = self._blueprint, _passes(trainer.blueprint)
-        self._journal: dict[Tensor, _Lines] = {}
-        self._sections = blueprint.step.state.sections()
-        step, inference = blueprint.plans
-        validation = self._validation(inference.launches)
-        results = self._copies(blueprint.inference.program.outputs, epochs * self._passes)
-        ends = self._copies(
-            [trainer.feed.loss_sum, *(buffer for _, buffer in self._sections.values())], epochs
-        )
-        loss_sum = trainer.feed.loss_sum
-        reset = blueprint.backend.lower_map(Map((), (Store(loss_sum, const(0, loss_sum.dtype)),), "update"))
-        launches: list[Launch] = []
-        for epoch in range(epochs):
-            launches += list(step.launches) * blueprint.batching.steps
-            for number, forward in enumerate(validation):
-                launches += forward + results[epoch * self._passes + number]
-            launches += ends[epoch] + reset
+        self._passes, self._journal = _passes(trainer.blueprint), Journal(trainer.runtime)
+        self._sections = trainer.blueprint.step.state.sections()
+        step, inference = trainer.blueprint.plans
+        launches = self._launches(step.launches, inference.launches)
         self._executable = trainer.runtime.link(Plan(launches, step.offsets | inference.offsets))
 
     def run(self, first: int) -> Laps:
         """From the start of epoch `first`, which counts from 0. The last laps may be past the run's end."""
-        trainer, job, steps = self._trainer, self._blueprint.job, self._blueprint.batching.steps
-        rates = learning_rates(job, steps, first * steps, self.epochs * steps)
-        trainer.feed.fill(
-            trainer.runtime.write, epoch_orders(job, self._blueprint.data, first, self.epochs), rates
-        )
-        trainer.runtime.write(self._blueprint.inference.batch.valid, self._blueprint.inference.rows)
+        blueprint, feed, write = self._blueprint, self._trainer.feed, self._trainer.runtime.write
+        steps, read = blueprint.batching.steps, self._journal.read
+        rates = learning_rates(blueprint.job, steps, first * steps, self.epochs * steps)
+        feed.fill(write, epoch_orders(blueprint.job, blueprint.data, first, self.epochs), rates)
+        write(blueprint.inference.batch.valid, blueprint.inference.rows)
         self._executable.run()
-        states = {
-            prefix: (segments, self._read(buffer)) for prefix, (segments, buffer) in self._sections.items()
-        }
-        return Laps(rates[steps - 1 :: steps], self._read(trainer.feed.loss_sum), states, self._outputs())
+        states = {prefix: (segments, read(flat)) for prefix, (segments, flat) in self._sections.items()}
+        return Laps(rates[steps - 1 :: steps], read(feed.loss_sum), states, self._outputs())
+
+    def _launches(self, step: Sequence[Launch], forward: Sequence[Launch]) -> list[Launch]:
+        blueprint, loss_sum, copies = self._blueprint, self._trainer.feed.loss_sum, self._journal.copies
+        validation = self._validation(forward)
+        results = iter(copies(blueprint.inference.program.outputs, self.epochs * self._passes))
+        reset = blueprint.backend.lower_map(Map((), (Store(loss_sum, const(0, loss_sum.dtype)),), "update"))
+        launches: list[Launch] = []
+        for end in copies([loss_sum, *(flat for _, flat in self._sections.values())], self.epochs):
+            launches += [*step] * blueprint.batching.steps
+            for batch in validation:
+                launches += batch + next(results)
+            launches += end + reset
+        return launches
 
     def _validation(self, forward: Sequence[Launch]) -> list[list[Launch]]:
         """The inference's launches for each batch of the validation data, which stays on the device."""
@@ -135,46 +120,22 @@ class Sprint:
             return []
         rows = val.rows[np.minimum(np.arange(self._passes * inference.rows), len(val) - 1)]
         stored = Fields(val.inputs, val.targets).map(lambda array: array[rows])
-        batches = {tensor: _Lines(tensor, self._passes) for tensor in inference.stored}
-        for lines, values in zip(batches.values(), for_device(stored, inference.signature, inference.real)):
+        homes = {tensor: Lines(tensor, self._passes) for tensor in inference.stored}
+        for tensor, values in zip(homes, for_device(stored, inference.signature, inference.real)):
             for number, batch in enumerate(np.split(values, self._passes)):
-                self._trainer.runtime.write(lines.line(number, lines.tensor), batch)
-        return [_on_line(forward, batches, number) for number in range(self._passes)]
-
-    def _copies(self, tensors: Any, count: int) -> list[list[Launch]]:
-        """For each of so many lines, launches that copy the tensors there."""
-        launches, journal = list[Launch](), dict[Tensor, _Lines]()
-        for tensor in tensors if count else ():
-            flat, stand_in = (
-                tensor.view((tensor.size,)),
-                Tensor((tensor.size,), tensor.dtype, persistent=True),
-            )
-            launches += self._blueprint.backend.lower_map(
-                Map(flat.shape, (Store(stand_in, flat.over(flat.shape)),), "update")
-            )
-            journal[stand_in] = self._journal[tensor] = _Lines(tensor, count)
-        return [_on_line(launches, journal, number) for number in range(count)]
-
-    def _read(self, tensor: Tensor) -> NDArray[Any]:
-        return self._trainer.runtime.read(self._journal[tensor].buffer)[:, : tensor.size].reshape(
-            -1, *tensor.shape
-        )
+                self._trainer.runtime.write(homes[tensor].line(number, tensor), batch)
+        return [on_line(forward, homes, number) for number in range(self._passes)]
 
     def _outputs(self) -> Batch:
-        val, outputs = self._blueprint.data.val, {}
-        for name, results in self._blueprint.inference.results.items() if val else ():
-            assert val is not None
-            by_epoch = (self._read(tensor).reshape(self.epochs, -1, *tensor.shape[1:]) for tensor in results)
-            values, *rest = (each[:, : len(val)].reshape(-1, *each.shape[2:]) for each in by_epoch)
-            outputs[name] = Outputs(values, val.targets[name][np.tile(val.rows, self.epochs)], *rest)
+        if (val := self._blueprint.data.val) is None:
+            return {}
+        rows, outputs = np.tile(val.rows, self.epochs), {}
+        for name, results in self._blueprint.inference.results.items():
+            values, *rest = (self._without_padding(tensor, len(val)) for tensor in results)
+            outputs[name] = Outputs(values, val.targets[name][rows], *rest)
         return outputs
 
-
-def _on_line(launches: Sequence[Launch], homes: Mapping[Tensor, _Lines], number: int) -> list[Launch]:
-    """The same kernels, with that line in the place of each of these tensors."""
-
-    def moved(launch: Launch) -> Launch:
-        tensors = [homes[t.root].line(number, t) if t.root in homes else t for t in launch.tensors]
-        return launch if tensors == [*launch.tensors] else replace(launch, tensors=tensors)
-
-    return [*map(moved, launches)]
+    def _without_padding(self, result: Tensor, samples: int) -> NDArray[Any]:
+        """Each epoch's last batch was filled up with copies of its last sample."""
+        by_epoch = self._journal.read(result).reshape(self.epochs, -1, *result.shape[1:])
+        return by_epoch[:, :samples].reshape(-1, *result.shape[1:])
