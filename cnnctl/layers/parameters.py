@@ -12,6 +12,7 @@ from cnnctl.graph.tensor import Shape, Tensor
 from cnnctl.layers.initializers import Fans, Initializer
 
 Array = NDArray[Any]
+SLAB = 16
 
 
 @dataclass(frozen=True)
@@ -69,11 +70,20 @@ class Parameter:
 
     def to_torch(self, array: Array) -> Array:
         if self.layout.filters:
-            array = array.reshape(self.layout.filters).transpose(3, 2, 0, 1)
+            array = _in_slabs(array.reshape(self.layout.filters).transpose(3, 2, 0, 1), 1)
         return np.ascontiguousarray(array).reshape(self.torch_shape)
 
     def from_torch(self, array: Array) -> Array:
         if self.layout.filters:
             height, width, inputs, outputs = self.layout.filters
-            array = array.reshape(outputs, inputs, height, width).transpose(2, 3, 1, 0)
+            array = _in_slabs(array.reshape(outputs, inputs, height, width).transpose(2, 3, 1, 0), 3)
         return np.ascontiguousarray(array).reshape(self.tensor.shape)
+
+
+def _in_slabs(view: Array, axis: int) -> Array:
+    """A contiguous copy. Slabs stay in the cache, which makes a large transposition several times faster."""
+    copy = np.empty(view.shape, view.dtype)
+    source, target = np.moveaxis(view, axis, 0), np.moveaxis(copy, axis, 0)
+    for start in range(0, len(source), SLAB):
+        target[start : start + SLAB] = source[start : start + SLAB]
+    return copy

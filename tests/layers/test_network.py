@@ -39,6 +39,13 @@ def test_summary_counts_a_shared_parameter_once_and_its_work_twice():
     assert [(row.parameters, row.flops) for row in network.summary] == [(148, 7200), (0, 7200)]
 
 
+def test_wide_filters_go_to_pytorchs_layout_and_back():
+    weight = built([{"type": "conv", "channels": 35, "kernel": [2, 3]}], (4, 4, 19))[0].parameters[0]
+    values = weight.initial(np.random.default_rng(0))
+    np.testing.assert_array_equal(weight.to_torch(values), values.transpose(3, 2, 0, 1))
+    np.testing.assert_array_equal(weight.from_torch(weight.to_torch(values)), values)
+
+
 def test_default_initial_values_are_distributed_as_pytorchs():
     layers = [
         {"type": "conv", "channels": 400, "groups": 2},
