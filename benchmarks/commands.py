@@ -40,8 +40,10 @@ ON_THE_CPU = {"init": "init {init} --out init.yaml", "check": "check job.yaml"}
 OF_ANY_SIZE = {  # these read no data, or no more than `check` does
     "predict, one": "predict run {file}",
     "inspect": "inspect run {file}",
-    "export, weights": "export run --to model.safetensors",
     "export, ONNX": "export run --to model.onnx",
+}
+OF_ANY_TASK = {  # nor do these depend on the task, so only the first has them
+    "export, weights": "export run --to model.safetensors",
     "compare": "compare run",
     "bench": "bench job.yaml",
     "tune": "tune job.yaml tune.budget=0.5",
@@ -83,6 +85,7 @@ def from_python(workload, device):
     setting = f"device={device}"
     model = cnnctl.load(cnnctl.train("job.yaml", setting, out=device), setting)
     model.evaluate()
+    model.predict(workload.everything)
     if device == "cpu":
         model.inspect(workload.one)
     each = [timed(model.predict, workload.one) for _ in range(50)]
@@ -110,7 +113,7 @@ def every_command(tasks, devices, scratch):
             for device in devices:
                 commands = ON_A_DEVICE | ON_THE_CPU if device == "cpu" else ON_A_DEVICE
                 if device == "cpu" and count == min(SIZES):
-                    commands |= OF_ANY_SIZE
+                    commands |= OF_ANY_SIZE | (OF_ANY_TASK if task == tasks[0] else {})
                 calls = from_python(workload, device)
                 for name, seconds in (from_a_shell(workload, device, commands) | calls).items():
                     cells[device][name][task].append(f"{seconds:.2f}")
