@@ -133,11 +133,4 @@ def _substituted(op: Op, store: Store) -> Op:
 
 
 def _overlap(some: Iterable[Tensor], others: Collection[Tensor]) -> bool:
-    """Parameters share their buffers, so roots alone do not tell."""
-    return any(
-        a.root is b.root
-        and a.byte_offset < b.byte_offset + b.nbytes
-        and b.byte_offset < a.byte_offset + a.nbytes
-        for a in some
-        for b in others
-    )
+    return any(a.overlaps(b) for a in some for b in others)

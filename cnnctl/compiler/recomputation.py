@@ -6,6 +6,7 @@ statistics and state are always kept.
 
 from __future__ import annotations
 
+import bisect
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
@@ -116,22 +117,16 @@ def _droppable(ops: Sequence[Op], lives: Sequence[Lifetime]) -> set[Tensor]:
     }
     end = max((last[tensor] for tensor in made), default=0)
     writes = [(p, t) for p, op in enumerate(ops[:end]) for t in op.writes if t.root.persistent]
-    changed = _changed_state({t for place in made.values() for t in ops[place].reads}, writes)
-    return {t for t, p in made.items() if all(changed.get(s, -1) < p for s in _cut(ops[p], [t]).reads)}
+
+    def can_rerun(tensor: Tensor, place: int) -> bool:
+        """Not once the state that it was made from has changed."""
+        state = [source for source in _cut(ops[place], [tensor]).reads if source.root.persistent]
+        later = writes[bisect.bisect_left(writes, place, key=lambda write: write[0]) :]
+        return not any(source.overlaps(target) for _, target in later for source in state)
+
+    return {tensor for tensor, place in made.items() if can_rerun(tensor, place)}
 
 
 def _is_map(tensor: Tensor) -> bool:
     """Rather than a number for each channel."""
     return tensor.size > max(tensor.shape[-1:], default=1)
-
-
-def _changed_state(reads: Collection[Tensor], writes: Sequence[tuple[int, Tensor]]) -> dict[Tensor, int]:
-    """The last place that writes to each. Weights share a buffer with statistics, so roots do not tell."""
-    spans: dict[Tensor, list[tuple[int, int, int]]] = defaultdict(list)
-    for place, tensor in writes:
-        spans[tensor.root].append((place, tensor.byte_offset, tensor.byte_offset + tensor.nbytes))
-    changed = {}
-    for tensor in reads:
-        start, stop = tensor.byte_offset, tensor.byte_offset + tensor.nbytes
-        changed[tensor] = max((p for p, a, b in spans[tensor.root] if a < stop and start < b), default=-1)
-    return changed

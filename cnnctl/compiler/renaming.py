@@ -16,7 +16,9 @@ AnyOp = TypeVar("AnyOp", Map, Conv, Map | Conv, Op)
 def renamed(op: AnyOp, names: Mapping[Tensor, Tensor]) -> AnyOp:
     """With each tensor in `names` replaced. The views of a root follow it."""
     new = {
-        t: names.get(t) or _same_view(t, names[t.root]) for t in op.tensors if t in names or t.root in names
+        t: names.get(t) or names[t.root].view(t.shape, t.start)
+        for t in op.tensors
+        if t in names or t.root in names
     }
     if not new:
         return op
@@ -35,7 +37,3 @@ def renamed(op: AnyOp, names: Mapping[Tensor, Tensor]) -> AnyOp:
 def twin(tensor: Tensor) -> Tensor:
     """Another tensor of that shape and type, for the pool."""
     return Tensor(tensor.shape, tensor.dtype, tensor.name)
-
-
-def _same_view(view: Tensor, root: Tensor) -> Tensor:
-    return root.view(view.shape, view.byte_offset // view.dtype.itemsize)

@@ -45,9 +45,17 @@ class Tensor:
         return self if self.base is None else self.base.root
 
     @property
+    def start(self) -> int:
+        """Where the elements start among the root's."""
+        return 0 if self.base is None else self.base.start + self.offset
+
+    @property
     def byte_offset(self) -> int:
-        """Where the elements start within the root."""
-        return 0 if self.base is None else self.base.byte_offset + self.offset * self.dtype.itemsize
+        return self.start * self.dtype.itemsize
+
+    def overlaps(self, other: Tensor) -> bool:
+        """Parameters share their buffers, so roots alone do not tell."""
+        return self.root is other.root and -self.size < self.start - other.start < other.size
 
     def view(self, shape: Shape, offset: int = 0) -> Tensor:
         assert offset + math.prod(shape) <= self.size

@@ -12,18 +12,19 @@ from cnnctl.backends.base import ALIGNMENT, Launch
 from cnnctl.compiler.runtime import Runtime
 from cnnctl.graph.ops import Map, Store
 from cnnctl.graph.tensor import Tensor
+from cnnctl.kernels.sizes import round_up
 
 
 class Lines:
     """Room for several values of one tensor."""
 
     def __init__(self, tensor: Tensor, count: int) -> None:
-        width = -(-tensor.nbytes // ALIGNMENT) * ALIGNMENT // tensor.dtype.itemsize
+        width = round_up(tensor.nbytes, ALIGNMENT) // tensor.dtype.itemsize
         self.buffer = Tensor((count, width), tensor.dtype, "journal", persistent=True)
 
     def line(self, number: int, like: Tensor) -> Tensor:
         """`like` is the tensor, or a view of it."""
-        offset = number * self.buffer.shape[1] + like.byte_offset // like.dtype.itemsize
+        offset = number * self.buffer.shape[1] + like.start
         return self.buffer.view(like.shape, offset)
 
 

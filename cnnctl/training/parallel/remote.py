@@ -33,7 +33,7 @@ class Place(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> Self:
-        return cls(tensor.root.name, tensor.shape, tensor.byte_offset // tensor.dtype.itemsize)
+        return cls(tensor.root.name, tensor.shape, tensor.start)
 
 
 class Command(NamedTuple):

@@ -94,7 +94,8 @@ class Sharing:
         if self._feed.batching.slices > 1:
             finish.ops += ops
         else:
-            ready = 1 + max((p for p, op in enumerate(body.ops) if _writes_into(op, source)), default=0)
+            writers = (p for p, op in enumerate(body.ops) if any(map(source.overlaps, op.writes)))
+            ready = 1 + max(writers, default=0)
             body.ops[ready:ready] = ops
         return (incoming, own) if own else None
 
@@ -162,9 +163,3 @@ def _total(terms: Sequence[Expr]) -> Expr:
 
 def _part(flat: Tensor, span: range) -> Tensor:
     return flat.view((len(span),), span.start)
-
-
-def _writes_into(op: Op, part: Tensor) -> bool:
-    start, stop = part.byte_offset, part.byte_offset + part.nbytes
-    spans = ((t.byte_offset, t.byte_offset + t.nbytes) for t in op.writes if t.root is part.root)
-    return any(first < stop and start < last for first, last in spans)
