@@ -34,7 +34,7 @@ class Evaluation:
     tasks: Mapping[str, Task]  # by output, as are the targets and answers
     samples: Sequence[str]  # paths, or places in an array
     targets: Mapping[str, Array]
-    answers: Mapping[str, Sequence[Array]]  # probabilities, values or masks
+    answers: Mapping[str, Array | Sequence[Array]]  # probabilities, values or masks
     skipped: Sequence[str] = ()  # "path: cause" of each unreadable file, where the job allows those
 
     def __repr__(self) -> str:
@@ -52,7 +52,7 @@ class Evaluation:
     @property
     def probabilities(self) -> Array:
         """(samples, classes)"""
-        return np.array(next(iter(self.answers.values())))
+        return np.asarray(next(iter(self.answers.values())))
 
     def threshold(self, name: str, recall: float) -> Threshold:
         """The highest threshold that finds at least this share of a class."""
@@ -93,4 +93,4 @@ class Evaluation:
             raise InputError(unknown("class", name, places))
         output, column = places[name]
         y = self.targets[output]
-        return np.array(self.answers[output])[:, column], y == column if y.ndim == 1 else y[:, column] > 0
+        return np.asarray(self.answers[output])[:, column], y == column if y.ndim == 1 else y[:, column] > 0

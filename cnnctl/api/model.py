@@ -15,7 +15,7 @@ from cnnctl.api.inputs import unlabelled
 from cnnctl.api.inspection import FeatureMap
 from cnnctl.api.predictions import predicted
 from cnnctl.data import Samples, columns_for, load_data, load_samples
-from cnnctl.data.pieces import by_sample
+from cnnctl.data.pieces import by_output
 from cnnctl.data.sources import Columns
 from cnnctl.data.unlabelled import Given
 from cnnctl.errors import InputError
@@ -86,12 +86,10 @@ class Model:
         samples, tasks = self._validation() if data is None else self._labelled(data), self.signature.outputs
         batches, scorer = self._trained.outputs(samples), self.job.scorer(tasks)
         scores, kept = scorer.score_and_keep(batches, len(samples), lambda task, values: task.answers(values))
-        each = list(by_sample(kept, samples, self.preprocessing))
-        answers = {name: [found[name] for found in each] for name in tasks}
+        answers = by_output(kept, samples, self.preprocessing)
+        names = [*map(samples.name, samples.rows.tolist())]
         targets = {name: y[samples.rows] for name, y in samples.targets.items()}
-        return Evaluation(
-            scores, tasks, [*map(samples.name, samples.rows)], targets, answers, samples.skipped
-        )
+        return Evaluation(scores, tasks, names, targets, answers, samples.skipped)
 
     def inspect(self, image: Inputs, layers: str | Sequence[str] = ()) -> list[FeatureMap]:
         """The output of each of these layers, or of all, for one image."""

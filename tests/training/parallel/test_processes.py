@@ -71,6 +71,12 @@ def test_workers_leave_when_the_leader_is_killed(job):
     assert not survivors(workers)
 
 
+def test_workers_that_die_before_they_call_are_reported(job, monkeypatch):
+    monkeypatch.setattr(sys, "executable", shutil.which("false"))
+    with pytest.raises(RunError, match="a worker died"):
+        cnnctl.train(job, TWO)
+
+
 def test_ranks_that_differ_are_refused(job):
     write_data(job.parent / "other.npz", seed=1)
     mpiexec = shutil.which("mpiexec", path=sysconfig.get_path("scripts"))
