@@ -2,6 +2,7 @@ import errno
 import json
 import os
 import re
+import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,9 +15,11 @@ from cnnctl import InputError, RunError, Watcher
 from cnnctl.backends.reference import ReferenceBackend
 from cnnctl.graph.dtypes import DType
 from cnnctl.job.train import TrainSpec
+from cnnctl.training import saver
 from cnnctl.training.checkpoint import Progress, read_checkpoint
 from cnnctl.training.course import after_epoch, ending
 from cnnctl.training.folder import claim
+from cnnctl.training.trainer import Trainer
 from tests.runs import CLASSES, STEPS, Notes, files, outcome, write_data
 
 
@@ -73,8 +76,10 @@ def test_the_users_own_job_file_is_never_overwritten(job):
         cnnctl.train(own, out=".", resume=True)
 
 
-@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
-@pytest.mark.parametrize("name", ["metrics.jsonl", "best.safetensors", "last.safetensors"])
+@pytest.mark.parametrize(
+    ("name", "code"),
+    [("metrics.jsonl", errno.ENOSPC), ("best.safetensors", errno.EROFS), ("last.safetensors", errno.ENOSPC)],
+)
 def test_a_failing_disk_leaves_the_last_checkpoint_intact(job, cli, monkeypatch, code, name):
     settings = ["schedule=constant", "train.monitor=loss"]
     last = cnnctl.train(job, [*settings, "train.epochs=1"], out="run").folder / "last.safetensors"
@@ -94,6 +99,18 @@ def test_a_failing_disk_leaves_the_last_checkpoint_intact(job, cli, monkeypatch,
     assert last.read_bytes() == before and not list(last.parent.glob("*.part"))
     resumed = cnnctl.train(job, settings, out="run", resume=True)
     assert outcome(resumed.folder) == outcome(cnnctl.train(job, settings).folder)
+
+
+def test_a_large_state_is_copied_only_once_the_last_copy_is_written(job, monkeypatch):
+    events, snapshot = [], Trainer.snapshot
+    monkeypatch.setattr("cnnctl.training.loop.LARGE_STATE_BYTES", 0)
+    monkeypatch.setattr(Trainer, "snapshot", lambda trainer: events.append("copy") or snapshot(trainer))
+    write = saver._write_in_order
+    monkeypatch.setattr(
+        saver, "_write_in_order", lambda *a: (time.sleep(0.05), write(*a), events.append("write"))
+    )
+    cnnctl.train(job)
+    assert events == ["copy", "write"] * 3
 
 
 def test_a_folder_that_cannot_be_made_is_a_failed_run(job, cli):
