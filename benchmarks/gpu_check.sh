@@ -1,60 +1,74 @@
 #!/usr/bin/env bash
 # All that needs a real card. Run it from the repository's root, with the extras and test tools installed.
 #
-#     benchmarks/gpu_check.sh [tests] [sanitize] [accuracy] [speed] [opencl_speed]
+#     benchmarks/gpu_check.sh [PART ...]
 #
-# With no argument every part runs. One that fails does not stop the others.
+#     smoke     one op of each kind and a short run: if this fails, so will the rest
+#     tests     the tests under CUDA                opencl    the same under OpenCL, and a step's time
+#     sanitize  compute-sanitizer on the kernels    speed     the six networks beside PyTorch
+#     odd       the three odd networks              job       a job's time, epochs and bits
+#     seeds     each precision's accuracy
+#
+# With no argument every part runs. Each is stopped after its time below, and one that fails does not stop
+# the others. IDX names a folder with Fashion-MNIST's files, for a machine that cannot download them.
 set -uo pipefail
-python=${PYTHON:-python3}
-scratch=$(mktemp -d)
-trap 'rm -rf "$scratch"' EXIT
+export PYTHONUNBUFFERED=1 python=${PYTHON:-python3}
+declare -A seconds=([smoke]=120 [tests]=240 [job]=120 [speed]=570 [odd]=300 [seeds]=300 [sanitize]=180 [opencl]=180)
 
-cnnctl() { "$python" -m cnnctl "$@"; }
-
-tests() {
-    # Tests skip a device that is missing, so first make sure that both are cards.
+# Tests skip a device that is missing, so this comes before them.
+is_a_card() {
     "$python" -c '
+import sys
 from cnnctl.backends.devices import open_backend
-print(open_backend("cuda").identity)
-assert "no GPU" not in open_backend("opencl").description, "OpenCL offers no GPU"'
-    local found=$?
-    "$python" -m pytest -q -n 8 -k "cuda or opencl" && return $found
+backend = open_backend(sys.argv[1])
+print(backend.identity)
+sys.exit("no GPU" in backend.description)' "$1"
 }
 
+smoke() {
+    is_a_card cuda || return
+    local out; out=$(mktemp -d)
+    "$python" -m pytest -q -x -k "cuda and (sums or repeat or recorded)" tests/backends/test_{cases,gpu_kernels,cuda}.py &&
+        "$python" -m cnnctl train jobs/quickstart.yaml device=cuda --out "$out/run"
+    local status=$?
+    rm -r "$out"
+    return $status
+}
+
+tests() { is_a_card cuda && "$python" -m pytest -q -n 12 --tb=short -k "cuda or cudnn"; }
+
+opencl() {
+    is_a_card opencl && "$python" -m pytest -q -n 12 --tb=short -k opencl &&
+        "$python" -m benchmarks.steps resnet20 --device opencl --eager --untuned
+}
+
+# The tools run side by side, as each is slow and needs little of the card.
 sanitize() {
-    local tool status=0
+    is_a_card cuda || return
+    local tool status=0 running=()
     for tool in memcheck racecheck synccheck; do
-        compute-sanitizer --tool $tool --error-exitcode 1 --report-api-errors no \
-            "$python" -m pytest -q -k cuda tests/backends/test_{cases,gpu_kernels,gpu_training}.py || status=1
+        compute-sanitizer --tool $tool --error-exitcode 1 --report-api-errors no "$python" -m pytest -q \
+            -k "not opencl and not compile and not registers and not every_algorithm" \
+            tests/backends/test_{gpu_kernels,cuda}.py &
+        running+=($!)
     done
+    for tool in "${running[@]}"; do wait "$tool" || status=1; done
     return $status
 }
 
-accuracy() {
-    local device status=0
-    for device in cpu cuda opencl; do
-        cnnctl train jobs/fashion_mnist.yaml device=$device --out "$scratch/$device" | tail -n 4 || status=1
-    done
-    return $status
-}
+speed() { "$python" -m benchmarks.steps lenet resnet20 resnet9 resnet18 resnet50 mobilenet_v2 --device cuda; }
+odd() { "$python" -m benchmarks.steps odd_wide odd_branching odd_bottleneck --device cuda; }
+job() { "$python" -m benchmarks.gpu_jobs ${IDX:+--idx "$IDX"}; }
+seeds() { "$python" -m benchmarks.gpu_jobs ${IDX:+--idx "$IDX"} --seeds 3; }
 
-speed() { "$python" -m benchmarks.steps --device cuda --eager; }
-
-opencl_speed() {
-    "$python" -c '
-from cnnctl.training.synthetic import random_data, synthetic_trainer
-from cnnctl.training.timing import step_seconds
-job = {"model": {"zoo": "resnet20"}, "train": {"batch_size": 128}, "precision": "float32"}
-for device in ("cuda", "opencl"):
-    trainer = synthetic_trainer(random_data((32, 32, 3), 10, 1024), device=device, **job)
-    print(f"ResNet-20 in float32 on {device}: {1000 * step_seconds(trainer):.2f} ms")'
-}
-
-cnnctl devices
-(($#)) || set -- tests sanitize accuracy speed opencl_speed
+export -f is_a_card "${!seconds[@]}"
+(($#)) || set -- smoke tests job speed odd seeds sanitize opencl
 failed=()
 for part; do
+    [[ -v seconds[$part] ]] || { echo "There is no part $part. Choose from: ${!seconds[*]}"; exit 2; }
     echo "== $part"
-    "$part" || failed+=("$part")
+    SECONDS=0
+    timeout "${seconds[$part]}" bash -uo pipefail -c "$part" || failed+=("$part")
+    echo "== $part took $SECONDS s"
 done
 ((${#failed[@]} == 0)) || { echo "Failed: ${failed[*]}"; exit 1; }

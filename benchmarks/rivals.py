@@ -1,13 +1,12 @@
 """The ways to run a training step in PyTorch. The fastest of them is the peer."""
 
-import contextlib
-
 import torch
 
 from tests.peer import Peer, peer_loss, peer_optimizer
 
 torch._dynamo.config.recompile_limit = 64  # every model compiles the same function
 torch.backends.cudnn.benchmark = True
+torch.backends.cudnn.allow_tf32 = False  # float32 means the same on both sides
 
 # Whether maps are channels-last, and whether the model goes through torch.compile.
 MODES = {
@@ -16,6 +15,7 @@ MODES = {
     "compiled": (False, True),
     "compiled channels-last": (True, True),
 }
+ON_A_CARD = ("eager channels-last", "compiled channels-last")  # each as a CUDA graph
 
 
 class Rival:
@@ -25,11 +25,12 @@ class Rival:
         channels_last, compiled = MODES[mode]
         self.layout = torch.channels_last if channels_last else torch.contiguous_format
         self.model = Peer(job.model.resolved_layers, data.train.x.shape[1:], len(data.classes))
-        self.model.load_state_dict({name: torch.tensor(array) for name, array in weights.items()})
+        self.start = {name: torch.tensor(array) for name, array in weights.items()}
+        self.model.load_state_dict(self.start)
         self.model.to(device, memory_format=self.layout)
         self.rule, self.device = data.preprocessing, device
         self.optimizer = peer_optimizer(job.optimizer, self.model, fused=True)
-        self.precision = torch.autocast(device, torch.bfloat16) if bfloat16 else contextlib.nullcontext()
+        self.precision = torch.autocast(device, torch.bfloat16, enabled=bfloat16, cache_enabled=False)
         criterion = peer_loss(job.loss)
 
         def loss(x, y):
@@ -52,3 +53,23 @@ class Rival:
         loss.backward()
         self.optimizer.step()
         return loss.detach()
+
+    def graphed(self, x, y):
+        """A function that replays the whole step on this batch, from the first weights on."""
+        with torch.cuda.stream(side := torch.cuda.Stream()):
+            side.wait_stream(torch.cuda.default_stream())
+            for _ in range(3):  # to compile, choose algorithms and make the optimizer's state
+                self.step(x, y)
+        torch.cuda.synchronize()
+        self.optimizer.zero_grad()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            loss = self.step(x, y)
+        self.model.load_state_dict(self.start)
+        for state in self.optimizer.state.values():
+            state["momentum_buffer"].zero_()
+
+        def replay(_alive=(self, x, y)):  # the graph holds bare pointers
+            graph.replay()
+            return loss
+
+        return replay

@@ -1,27 +1,32 @@
 """Whole training steps, cnnctl beside PyTorch in each of its modes.
 
-    python -m benchmarks.steps [NETWORK ...] [--eager] [--untuned] [--device cuda]
+    python -m benchmarks.steps [NETWORK ...] [--eager] [--untuned] [--device cuda] [--batch N]
 
 Both start from the same weights and must agree on one step before either is timed. Then they take turns,
 and each figure is the median of the turns. cnnctl's step includes gathering and normalising its batch;
-PyTorch is handed a finished one.
+PyTorch is handed a finished one. On an NVIDIA card it replays its step as a CUDA graph, in our precision.
 """
 
 import argparse
+import functools
+import gc
 import statistics
+import sys
 import time
+import traceback
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from benchmarks.rivals import MODES, Rival
+from benchmarks.rivals import MODES, ON_A_CARD, Rival
 from benchmarks.turns import race
+from cnnctl.graph.dtypes import DType
 from cnnctl.job.zoo import read_entry, zoo_entry
 from cnnctl.training import timing
 from cnnctl.training.synthetic import random_data, synthetic_trainer
 from cnnctl.training.trainer import Trainer
-from cnnctl.training.tuning import tune
+from cnnctl.training.tuning import settled, tune
 from cnnctl.training.watcher import Watcher
 
 # Batch sizes on a CPU and on a GPU.
@@ -37,80 +42,137 @@ ODD = {"odd_wide": (36, 200), "odd_branching": (44, 200), "odd_bottleneck": (18,
 SEGMENTING = {"unet": (2, 16)}  # these take a mask for each image
 BATCHES = STANDARD | ODD | {"unet": (2, 32), "convnext_tiny": (8, 128)}
 RATE = 0.01
+# Relative errors in the parts of a FirstStep, by whether maps are bfloat16. In float32, ResNet-50's
+# update differs by 4% between two of PyTorch's own modes.
+SLACK = {False: np.array([1e-4, 1e-1, 2e-2, 1e-3]), True: np.array([1e-2, 1e-1, 5e-2, 2e-2])}
 
 
-def start(name, device, tuned):
+def settings_of(name, device, batch=None):
+    """A network's data and job."""
     entry = (
         read_entry(Path(__file__).parent / "networks" / f"{name}.yaml") if name in ODD else zoo_entry(name)
     )
-    batch = (BATCHES | SEGMENTING).get(name, (16, 64))[device != "cpu"]
-    trainer = synthetic_trainer(
-        random_data(entry.input, entry.classes, 4 * batch, masks=name in SEGMENTING),
-        model={"layers": entry.layers},
-        device=device,
-        train={"batch_size": batch},
-        optimizer={"type": "sgd", "lr": RATE, "momentum": 0.9, "weight_decay": 5e-4},
-    )
-    if tuned:
-        trainer = Trainer(tune(trainer.blueprint, {}, Watcher()).blueprint)
+    batch = batch or (BATCHES | SEGMENTING).get(name, (16, 64))[device != "cpu"]
+    return random_data(entry.input, entry.classes, 4 * batch, masks=name in SEGMENTING), {
+        "model": {"layers": entry.layers},
+        "device": device,
+        "train": {"batch_size": batch},
+        "optimizer": {"type": "sgd", "lr": RATE, "momentum": 0.9, "weight_decay": 5e-4},
+        "tune": {} if device == "cpu" else {"budget": 10},
+    }
+
+
+def start(name, device, tuned, batch=None):
+    data, settings = settings_of(name, device, batch)
+    trainer = synthetic_trainer(data, **settings)
+    if tuned or trainer.blueprint.backend.searches_when_untuned:
+        blueprint = trainer.blueprint
+        trainer = Trainer(
+            tune(blueprint, {}, Watcher()).blueprint if tuned else settled(blueprint, {}, Watcher())
+        )
         trainer.start()
     return trainer
 
 
-def update_of(before, after):
-    return np.concatenate([(np.asarray(after[name]) - array).ravel() for name, array in before.items()])
+class FirstStep:
+    """The loss, each weight's update, the sizes of those updates, and the change in running statistics."""
+
+    def __init__(self, loss, before, after):
+        changes = {name: (np.asarray(after[name]) - array).ravel() for name, array in before.items()}
+        running = [changes.pop(name) for name in before if ".running_" in name]
+        sizes = np.array([np.linalg.norm(change) for change in changes.values()])
+        self.parts = [np.array([loss]), np.concatenate([*changes.values()]), sizes]
+        self.parts += [np.concatenate(running)] if running else []
+
+    def errors(self, exact):
+        return np.array([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(self.parts, exact.parts)])
+
+
+def rival_step(trainer, weights, mode, device, bfloat16, graphed):
+    """A function that takes a step in PyTorch, and what its first call did."""
+    job, data = trainer.blueprint.job, trainer.blueprint.data
+    rival, rows = Rival(job, data, weights, mode, device, bfloat16), data.train.rows[: job.train.batch_size]
+    x, y = rival.normalised(data.train.x[rows]), torch.tensor(data.train.y[rows]).long().to(device)
+    x = x.bfloat16() if bfloat16 else x
+    step = rival.graphed(x, y) if graphed else functools.partial(rival.step, x, y)
+    first = FirstStep(step().item(), weights, {name: t.cpu() for name, t in rival.model.state_dict().items()})
+    rival.set_rate(0.0)  # a graph keeps its rate, which costs the same
+    return step, first
 
 
 def contestants(trainer, modes, device, bfloat16):
-    """Functions that time so many steps, once each has been seen to take the same first step."""
-    job, data, before = trainer.blueprint.job, trainer.blueprint.data, trainer.weights()
-    rows = data.train.rows[: job.train.batch_size]
+    """Functions that time so many steps, once each has been seen to take the same first step.
+
+    Rounding flips ReLU and pooling kinks, in bfloat16 so many that a deep network's update is far from
+    float32's. So ours may be as far from that as PyTorch's own is, twice over.
+    """
+    before, rows = (
+        trainer.weights(),
+        trainer.blueprint.data.train.rows[: trainer.blueprint.job.train.batch_size],
+    )
     trainer.run(rows, [RATE])
-    loss, update = trainer.loss_sum / len(rows), update_of(before, trainer.weights())
-    timers = {"cnnctl": lambda count: timing.time_steps(trainer, count)}
+    ours = FirstStep(trainer.loss_sum / len(rows), before, trainer.weights())
+    with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
+        exact = rival_step(trainer, before, "eager", device, False, False)[1]
+    timers, errors = {"cnnctl": functools.partial(timing.time_steps, trainer)}, ours.errors(exact)
+    narrow = trainer.blueprint.precision.storage is DType.bfloat16
+    slack = SLACK[narrow][: len(errors)]
     for mode in modes:
-        rival = Rival(job, data, before, mode, device, bfloat16)
-        batch = rival.normalised(data.train.x[rows]), torch.tensor(data.train.y[rows]).long().to(device)
-        expected = rival.step(*batch).item()
-        theirs = update_of(before, {name: x.cpu() for name, x in rival.model.state_dict().items()})
-        # Rounding flips some ReLU and pooling kinks, so updates agree less closely than losses do.
-        errors = abs(loss / expected - 1), np.linalg.norm(update - theirs) / np.linalg.norm(theirs)
-        assert np.less(errors, (1e-2, 0.5) if bfloat16 else (1e-4, 2e-2)).all(), f"{mode} differs by {errors}"
-        rival.set_rate(0.0)
-        timers[mode] = lambda count, rival=rival, batch=batch: time_rival(rival, batch, count)
+        step, first = rival_step(trainer, before, mode, device, narrow or bfloat16, device == "cuda")
+        theirs = first.errors(exact)
+        assert theirs[0] < SLACK[narrow or bfloat16][0], f"{mode} is off by {theirs}"
+        assert (errors < slack + 2 * theirs * narrow).all(), (
+            f"cnnctl is off by {errors}, and {mode} by {theirs}"
+        )
+        timers[mode] = functools.partial(time_rival, step)
     return timers
 
 
-def time_rival(rival, batch, count):
+def time_rival(step, count):
     started = time.perf_counter()
-    losses = [rival.step(*batch) for _ in range(count)]
+    losses = [step() for _ in range(count)]
     losses[-1].item()  # waits for a GPU
     return (time.perf_counter() - started) / count
+
+
+def compare(name, modes, device, options):
+    """Prints the network's row, and returns its speed-up."""
+    trainer = start(name, options.device, not options.untuned, options.batch)
+    ours, *theirs = race(contestants(trainer, modes, device, options.bfloat16)).values()
+    times = " | ".join(f"{ms:,.{3 if ms < 10 else 1 if ms < 100 else 0}f}" for ms in (ours, *theirs))
+    print(
+        f"| {name} | {trainer.blueprint.job.train.batch_size} | {times} | {min(theirs) / ours:.2f}x |",
+        flush=True,
+    )
+    return min(theirs) / ours
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("networks", nargs="*", default=list(BATCHES), help="these, or any of the zoo")
-    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda", "opencl"])
     parser.add_argument("--eager", action="store_true", help="leave out torch.compile, which takes minutes")
-    parser.add_argument("--bfloat16", action="store_true", help="for PyTorch on the CPU; always on a GPU")
-    parser.add_argument("--untuned", action="store_true", help="take the algorithms as they come")
+    parser.add_argument("--bfloat16", action="store_true", help="for PyTorch, even where we use float32")
+    parser.add_argument("--untuned", action="store_true", help="take the algorithms that `train` would")
+    parser.add_argument("--batch", type=int, help="instead of each network's own")
     options = parser.parse_args()
-    modes = [mode for mode, (_, compiled) in MODES.items() if not (compiled and options.eager)]
+    device = "cuda" if options.device != "cpu" and torch.cuda.is_available() else "cpu"
+    card = torch.cuda.get_device_name() if device == "cuda" else "the CPU"
+    modes = [m for m in (ON_A_CARD if device == "cuda" else MODES) if not (options.eager and MODES[m][1])]
+    print(f"cnnctl on {options.device}, PyTorch {torch.__version__} on {card}\n")
     print(f"| Network | Batch | cnnctl, ms | {' | '.join(modes)} | Speed-up |\n{'|---' * (len(modes) + 4)}|")
     ratios = {}
     for name in options.networks:
-        trainer = start(name, options.device, not options.untuned)
-        bfloat16 = options.bfloat16 or options.device == "cuda"
-        ours, *theirs = race(contestants(trainer, modes, options.device, bfloat16)).values()
-        ratios[name] = min(theirs) / ours
-        times = " | ".join(f"{ms:,.{1 if ms < 100 else 0}f}" for ms in (ours, *theirs))
-        print(
-            f"| {name} | {trainer.blueprint.job.train.batch_size} | {times} | {ratios[name]:.2f}x |",
-            flush=True,
-        )
+        try:
+            ratios[name] = compare(name, modes, device, options)
+        except Exception:  # the other networks' figures are still wanted
+            traceback.print_exc()
+        gc.collect()
+        torch.cuda.empty_cache()
     if set(STANDARD) <= set(ratios):
-        print(f"\nGeometric mean of the six: {statistics.geometric_mean(ratios[n] for n in STANDARD):.2f}x")
+        six = [ratios[name] for name in STANDARD]
+        print(f"\nGeometric mean of the six: {statistics.geometric_mean(six):.2f}x. Least: {min(six):.2f}x")
+    sys.exit(len(ratios) < len(options.networks))
 
 
 if __name__ == "__main__":

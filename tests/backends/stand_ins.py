@@ -16,6 +16,7 @@ from types import SimpleNamespace
 import ml_dtypes  # noqa: F401 - teaches NumPy the name "bfloat16"
 import numpy as np
 import pyopencl as cl
+import pytest
 from cuda import pathfinder
 
 from cnnctl.backends import cuda, gpu
@@ -273,7 +274,8 @@ class Graph:
 
 def install(patch):
     """Until `patch` is undone, device=cuda opens the card that this returns."""
-    card = Card(next(device for device in opencl_devices() if device.type & cl.device_type.CPU))
+    hosts = [device for device in opencl_devices() if device.type & cl.device_type.CPU]
+    card = Card(hosts[0]) if hosts else pytest.skip("the stand-in card needs PoCL")
     patch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=card.cuda))
     patch.setitem(sys.modules, "cudnn", frontend(card))
     for name in ("backend", "executable", "plans"):  # imported anew, and forgotten afterwards

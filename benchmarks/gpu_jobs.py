@@ -1,0 +1,111 @@
+"""A whole job on a GPU: its time from start to exit, its epochs beside `bench`, its bits and its accuracy.
+
+    python -m benchmarks.gpu_jobs [--idx FOLDER] [--seeds N] [--job FILE] [key=value ...]
+
+Every run is a fresh process. The caches start empty but for the data, which is downloaded beforehand or
+taken from a folder of Fashion-MNIST's four files. The exit status tells whether the bits repeated.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from cnnctl.training.checkpoint import read_checkpoint
+
+
+class Outcome(NamedTuple):
+    seconds: float
+    epochs: list[dict]
+    tensors: dict[str, bytes]
+
+    @property
+    def accuracy(self):
+        """Of the last epoch: picking the best one would tune on the test set."""
+        return self.epochs[-1]["val_accuracy"]
+
+
+class Commands:
+    def __init__(self, arguments, scratch):
+        self.arguments, self.scratch = arguments, scratch
+
+    def run(self, command, *extra):
+        line = [sys.executable, "-m", "cnnctl", command, *self.arguments, *extra]
+        caches = {"CNNCTL_CACHE": str(self.scratch), "CUDA_CACHE_PATH": str(self.scratch / "driver")}
+        done = subprocess.run(line, env=os.environ | caches, capture_output=True, text=True)
+        if done.returncode:
+            sys.exit(done.stderr)
+        return done.stdout
+
+    def train(self, *overrides):
+        folder, started = self.scratch / "run", time.perf_counter()
+        self.run("train", *overrides, "--out", folder)
+        seconds = time.perf_counter() - started
+        epochs = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+        tensors = {
+            name: x.tobytes() for name, x in read_checkpoint(folder / "last.safetensors").tensors.items()
+        }
+        shutil.rmtree(folder)
+        return Outcome(seconds, epochs, tensors)
+
+
+def report(label, text):
+    print(f"| {label} | {text} |", flush=True)
+
+
+def whole_process(commands):
+    """Returns whether the warm runs, which find the first one's algorithms, gave its bits."""
+    cold = commands.train()
+    report("Whole process, cold caches", f"{cold.seconds:.1f} s, accuracy {cold.accuracy:.2%}")
+    warm = sorted((commands.train() for _ in range(3)), key=lambda run: run.seconds)
+    inside = sum(epoch["seconds"] for epoch in warm[1].epochs)
+    report("Whole process, warm, median of 3", f"{warm[1].seconds:.1f} s, of which {inside:.1f} s in epochs")
+    same = all(run.tensors == cold.tensors for run in warm)
+    report("The four runs' bits", "identical" if same else "DIFFERENT")
+    epochs_beside_bench(commands, warm[1])
+    return same
+
+
+def epochs_beside_bench(commands, run):
+    """The first epoch is left out, as it loads the kernels."""
+    later, bench = run.epochs[1:], json.loads(commands.run("bench", "--json"))["images_per_second"]
+    real = statistics.median(epoch["images_per_second"] for epoch in later)
+    report("An epoch's steps, images/s", f"{real:,.0f}; `bench` {bench:,.0f}; ratio {real / bench:.3f}")
+    report("An epoch with its validation", f"{statistics.median(epoch['seconds'] for epoch in later):.3f} s")
+
+
+def precisions(commands, seeds):
+    for precision in ("bfloat16", "float32", "float16"):
+        found = [100 * commands.train(f"precision={precision}", f"seed={n}").accuracy for n in range(seeds)]
+        spread = f"{statistics.mean(found):.2f}% (from {min(found):.2f} to {max(found):.2f})"
+        report(f"Accuracy in {precision}, {seeds} seeds", spread)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--job", default="jobs/fashion_mnist_gpu.yaml")
+    parser.add_argument("--idx", type=Path, help="a folder with Fashion-MNIST's files")
+    parser.add_argument("--seeds", type=int, help="compare the precisions over so many seeds instead")
+    options = parser.parse_args()
+    files = {"train": "train", "val": "t10k"} if options.idx else {}
+    data = [f"data.{key}={options.idx.resolve() / name}-images-idx3-ubyte.gz" for key, name in files.items()]
+    with tempfile.TemporaryDirectory() as scratch:
+        commands = Commands([options.job, "device=cuda", *data, *options.overrides], Path(scratch))
+        commands.run("check", "device=cpu", "precision=float32")  # fetches the data, and compiles nothing
+        print("| Measure | Result |\n|---|---|")
+        if options.seeds:
+            precisions(commands, options.seeds)
+        elif not whole_process(commands):
+            sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()
