@@ -21,12 +21,12 @@ from cnnctl.graph.ops import Conv, Map
 from cnnctl.graph.tensor import Tensor
 from cnnctl.kernels.c import WIDEST, print_c
 from cnnctl.kernels.dialects import Dialect
+from cnnctl.kernels.gpu.joining import joined
 from cnnctl.kernels.gpu.maps import map_recipes
 from cnnctl.kernels.gpu.recipe import GpuRecipe, Limits
-from cnnctl.kernels.gpu.transposing import Transposing, Transposition, transposing
+from cnnctl.kernels.gpu.transposing import Transposition, transposing
 
 VARIANTS = 5
-MOST_JOINED = 32  # copies in one kernel, which keeps its arguments few and its compilation short
 
 _loaded: dict[str, dict[str, Any]] = defaultdict(dict)  # by device and kernel, for the life of the process
 
@@ -67,12 +67,12 @@ class GpuBackend(Backend):
         return _launches(recipes, op.layer)
 
     def joined(self, launches: list[Launch]) -> list[Launch]:
-        runs: list[list[Launch]] = []
-        for launch in launches:
-            if not (runs and _can_join(runs[-1], launch)):
-                runs.append([])
-            runs[-1].append(launch)
-        return [run[0] if len(run) == 1 else _joined(run) for run in runs]
+        result = launches[:1]
+        for launch in launches[1:]:
+            last = result[-1]
+            both = None if last.aside or launch.aside else joined(last.kernel, launch.kernel, self.limits)
+            result[-1:] = _launches([both], last.layer) if both else [last, launch]
+        return result
 
     @abstractmethod
     def compile(self, source: str) -> Any:
@@ -141,17 +141,6 @@ def kernel_source(recipe: GpuRecipe, name: str, dialect: Dialect, alignments: Se
     """Kept on disk, as tracing takes longer than a compiler's own cache does."""
     key = f"{dialect} {name}"
     return remembered(key, lambda: print_c(recipe.trace(), name, dialect, alignments).encode()).decode()
-
-
-def _can_join(run: Sequence[Launch], launch: Launch) -> bool:
-    if len(run) == MOST_JOINED or not all(isinstance(x.kernel, Transposing) for x in (run[0], launch)):
-        return False
-    ops = [op for x in (*run, launch) for op in x.kernel.ops]
-    return {t.root for op in ops for t in op.reads}.isdisjoint(op.writes[0].root for op in ops)
-
-
-def _joined(run: Sequence[Launch]) -> Launch:
-    return _launches([transposing([op for launch in run for op in launch.kernel.ops])], run[0].layer)[0]
 
 
 def _launches(recipes: Sequence[GpuRecipe], layer: str) -> list[Launch]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from cnnctl.backends.base import Algorithm
@@ -40,12 +40,25 @@ class Result:
         return fastest if fastest.seconds < MARGIN * incumbent.seconds else incumbent
 
 
-def search(chooser: Chooser, problems: Sequence[Problem], budget: float, report: Report) -> list[Result]:
-    """Times every algorithm at its default knobs, then other knobs until `budget` seconds have passed."""
+def search(
+    chooser: Chooser,
+    problems: Sequence[Problem],
+    budget: float,
+    report: Report,
+    without: Collection[str] = (),
+) -> list[Result]:
+    """Times every algorithm at its default knobs, then other knobs until `budget` seconds have passed.
+
+    Algorithms named in `without` are left out, unless the layer has a pin.
+    """
     deadline, results = time.monotonic() + budget, [Result(problem) for problem in problems]
     total = 2 * len(results)
     report(0, total)
-    _try(chooser, [(r, chooser.candidates(r.problem)) for r in results], lambda done: report(done, total))
+    first = [
+        (r, [a for a in chooser.candidates(r.problem) if r.problem.pin or a.name not in without])
+        for r in results
+    ]
+    _try(chooser, first, lambda done: report(done, total))
     waiting = sorted(results, key=lambda result: result.winner.seconds * len(result.problem.convs))
     while waiting and time.monotonic() < deadline:
         batch: list[tuple[Result, list[Algorithm]]] = []

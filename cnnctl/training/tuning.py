@@ -50,7 +50,7 @@ def settled(blueprint: Blueprint, recorded: Choices, watcher: Watcher) -> Bluepr
     searches = chooser.backend.searches_when_untuned and not recorded
     if untuned := [problem for problem in blueprint.problems if searches and not chooser.tuned(problem)]:
         watcher.note("Timing convolution algorithms, once for these shapes.")
-        results = search(chooser, untuned, budget, watcher.searched)
+        results = search(chooser, untuned, budget, watcher.searched, chooser.backend.only_when_tuned)
         for result in results:
             chooser.remember(result.problem, result.winner.algorithm)
         recorded = _choices(results, winners=True)

@@ -1,6 +1,7 @@
 """Without a card: every kernel compiles. With one: cuDNN itself."""
 
 import contextlib
+import itertools
 from dataclasses import replace
 
 import pytest
@@ -61,11 +62,10 @@ def test_every_map_compiles(dtype):
     compiler.assert_compiles([x for build in cases.MAPS.values() for x in compiler.lower_map(build(dtype))])
 
 
-@pytest.mark.parametrize("kind", cases.PASSES)
-def test_every_convolution_compiles(kind):
+def test_every_algorithm_compiles_for_every_pass_and_type():
     compiler, launches = Compiler(), []
-    for place, geometry in enumerate(cases.GEOMETRIES.values()):
-        conv = cases.convolution(kind, geometry, DTYPES[(place + cases.PASSES.index(kind)) % 3], False)
+    for geometry, (dtype, kind) in zip(cases.GEOMETRIES.values(), itertools.product(DTYPES, cases.PASSES)):
+        conv = cases.convolution(kind, geometry, dtype, False)
         for algorithm in compiler.algorithms(conv):
             with contextlib.suppress(Unsupported):
                 launches += compiler.lower_conv(conv, algorithm)

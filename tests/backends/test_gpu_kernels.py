@@ -7,6 +7,8 @@ import pytest
 
 from cnnctl.backends.base import Address, Algorithm, Unsupported
 from cnnctl.backends.devices import open_backend
+from cnnctl.compiler.plan import Program, plan
+from cnnctl.compiler.runtime import Runtime
 from cnnctl.graph.dtypes import DType
 from cnnctl.graph.ops import Geometry, Map, Store
 from cnnctl.graph.tensor import Tensor
@@ -64,6 +66,24 @@ def test_maps_of_vectors(gpu, name, dtype):
     results = (cases.execute(open_backend(device), op, inputs) for device in (gpu, "reference"))
     for target, ours, wanted in zip(op.writes, *results):
         np.testing.assert_allclose(ours.astype(float), wanted.astype(float), cases.TOLERANCE[target.dtype])
+
+
+@pytest.mark.parametrize("channels", [5, 296])
+def test_the_map_after_a_sum_joins_its_last_launch(gpu, channels):
+    backend, x = open_backend(gpu), Tensor((9000, channels), F32, persistent=True)
+    total, mean, scale = (Tensor((channels,), F32, persistent=True) for _ in range(3))
+    sums = Map(x.shape, (Store(total, x.over(x.shape), "sum"),))
+    own, first = total.over(total.shape), total.at(0)
+    after = Map(total.shape, (Store(mean, own / 9000), Store(total, own * scale.over(scale.shape))))
+    across = Map(total.shape, (Store(mean, own - first),))
+    step, apart = (plan(Program([sums, op]), backend) for op in (after, across))
+    assert (len(step.launches), len(apart.launches)) == (2, 3)
+    runtime, values = Runtime(backend, [step]), np.random.default_rng(0).integers(0, 9, x.shape)
+    runtime.write(x, values)
+    runtime.write(scale, np.arange(channels))
+    runtime.link(step).run()
+    np.testing.assert_allclose(runtime.read(mean), values.mean(0), 1e-6)
+    np.testing.assert_allclose(runtime.read(total), values.sum(0) * np.arange(channels), 1e-6)
 
 
 @pytest.mark.parametrize("offset", [1, 2])

@@ -6,9 +6,16 @@ import pytest
 
 from cnnctl.backends.base import Algorithm, Unsupported
 from cnnctl.backends.devices import open_backend
+from cnnctl.compiler import search
+from cnnctl.errors import RunError
 from cnnctl.graph.dtypes import DType
 from cnnctl.graph.ops import Geometry
+from cnnctl.job import parse_job
 from cnnctl.kernels.gpu.tensor_cores import TensorTile
+from cnnctl.training import tuning
+from cnnctl.training.blueprint import Blueprint, backend_for
+from cnnctl.training.synthetic import random_data
+from cnnctl.training.watcher import Watcher
 from tests.backends import cases
 
 BF16 = DType.bfloat16
@@ -33,3 +40,17 @@ def test_it_is_offered_last_and_only_where_it_runs(card):
     for device, conv in [("cuda", wide), ("opencl", narrow)]:
         with pytest.raises(Unsupported, match="needs 16-bit feature maps"):
             open_backend(device).lower_conv(conv, offered)
+
+
+def test_only_tune_tries_it(card, monkeypatch):
+    tried = []
+    monkeypatch.setattr(
+        search, "_try", lambda _, batch, report: tried.extend(a.name for _, each in batch for a in each)
+    )
+    model = {"layers": [{"type": "dense", "units": "classes"}]}
+    job = parse_job({"name": "step", "device": "cuda", "data": {"train": "unread"}, "model": model})
+    blueprint = Blueprint(job, random_data((3, 3, 2), 2, 4), backend_for(job))
+    for start, wanted in [(tuning.settled, False), (tuning.tune, True)]:
+        with pytest.raises(RunError, match="gave a correct result"):  # as nothing was really tried
+            start(blueprint, {}, Watcher())
+        assert "cudnn_7" in tried and ("tensor" in tried) == wanted

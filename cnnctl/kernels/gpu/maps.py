@@ -9,9 +9,10 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from cnnctl.graph.dtypes import DType
-from cnnctl.graph.expr import Expr, Value, as_index, walk
+from cnnctl.graph.expr import Expr, Value, as_index, rewrite, walk
 from cnnctl.graph.maths import minimum
 from cnnctl.graph.ops import BITS, Map, Store
 from cnnctl.graph.tensor import Tensor, unravel
@@ -31,19 +32,30 @@ MOST_SUMS = 40  # registers that a thread may fill with running sums
 RADIX = 16  # how many of its group's sums one thread combines
 
 
-def map_recipes(op: Map, limits: Limits) -> list[GpuRecipe]:
-    table = _Table(op, limits)
+@dataclass(frozen=True)
+class MapRecipe(GpuRecipe):
+    op: Map
+    takes_sequel: bool  # whether it only finishes sums, each in one thread
+
+
+def map_recipes(op: Map, limits: Limits, sequel: Map | None = None) -> list[GpuRecipe]:
+    """A `sequel` is a map over the totals, which the thread that finishes each goes on to evaluate."""
+    table, key = _Table(op, limits, sequel), op.signature
+    if sequel:
+        slots = [[*op.writes, *table.tensors].index(tensor) for tensor in sequel.tensors]
+        key += f"\nthen {slots} {sequel.signature}"
     operations = math.prod(op.shape) * (sum(1 for _ in walk(op.formulas)) + 16 * len(op.loads))
     sizes = (table.groups, table.width * table.height, operations)
-    recipe = GpuRecipe(op.signature, table.trace, table.tensors, table.writes, *sizes)
+    takes_sequel = len(table.sums) == len(op.stores) and table.height > 1 and not (table.finish or sequel)
+    recipe = MapRecipe(key, table.trace, table.tensors, table.writes, *sizes, op, takes_sequel)
     return [recipe, *(later for finish in table.finish for later in map_recipes(finish, limits))]
 
 
 class _Table:
     """A group is `width` columns by `height` rows of threads. Cells hold `lanes` elements along `axis`."""
 
-    def __init__(self, op: Map, limits: Limits) -> None:
-        self.op, self.shape = op, op.shape or (1,)
+    def __init__(self, op: Map, limits: Limits, sequel: Map | None) -> None:
+        self.op, self.shape, self.sequel = op, op.shape or (1,), sequel
         self.sums = [store for store in op.stores if store.reduce]
         self.axis = max((axis for axis, size in enumerate(self.shape) if size > 1), default=0)
         self.lanes = math.gcd(self._lanes(), limits.lanes)
@@ -58,7 +70,9 @@ class _Table:
         self.groups = self.strips * ceil_div(self.rows, self.chunk)
         self.parts, self.finish = self._partial_results()
         self.writes = [self.parts.get(store, store.target) for store in op.stores]
-        self.tensors = list(dict.fromkeys(op.reads + self.writes))
+        self.writes += sequel.writes if sequel else []
+        later = [tensor for tensor in sequel.reads if tensor not in op.writes] if sequel else []
+        self.tensors = list(dict.fromkeys(op.reads + later + self.writes))
 
     def _lanes(self) -> int:
         if any(store.packed for store in self.op.stores):
@@ -174,8 +188,22 @@ class _Table:
             k.barrier()
             lines = stride // line
         with k.loop(minimum((self.columns - first_column) * lanes, line), k.threads, k.thread) as i:
-            for store, total in _strided_totals(k, shared, i, lines * line, line).items():
-                k.store(result(store, first_column + i // lanes) + i % lanes, total)
+            finished = _strided_totals(k, shared, i, lines * line, line)
+            for store, total in finished.items():
+                if not (self.sequel and store.target in self.sequel.writes):
+                    k.store(result(store, first_column + i // lanes) + i % lanes, total)
+            if self.sequel:
+                _continue(args, self.sequel, first_column * lanes + i, finished)
+
+
+def _continue(args: Arguments, sequel: Map, element: Expr, totals: dict[Store, Expr]) -> None:
+    known = {store.target: total for store, total in totals.items()}
+    formulas = rewrite(
+        sequel.formulas, lambda expr: known.get(expr.attr, expr) if expr.op == "load" else expr
+    )
+    position = unravel(element, sequel.shape)
+    for store, value in zip(sequel.stores, args.evaluate(formulas, position)):
+        args.store(store, position, value, 1)
 
 
 def _strided_totals(

@@ -1,0 +1,41 @@
+"""Neighbouring launches that can be one, which is most of the cost of a small one."""
+
+from __future__ import annotations
+
+import math
+
+from cnnctl.graph.ops import Map
+from cnnctl.graph.tensor import Tensor
+from cnnctl.kernels.gpu.maps import MapRecipe, map_recipes
+from cnnctl.kernels.gpu.recipe import GpuRecipe, Limits
+from cnnctl.kernels.gpu.transposing import Transposing, transposing
+
+MOST_COPIES = 32  # in one kernel, which keeps its arguments few and its compilation short
+
+
+def joined(first: object, second: object, limits: Limits) -> GpuRecipe | None:
+    """Of two launches' kernels. It gives the same bits as they do."""
+    if isinstance(first, Transposing) and isinstance(second, Transposing):
+        ops = [*first.ops, *second.ops]
+        apart = {t.root for op in ops for t in op.reads}.isdisjoint(op.writes[0].root for op in ops)
+        return transposing(ops) if apart and len(ops) <= MOST_COPIES else None
+    if isinstance(first, MapRecipe) and isinstance(second, MapRecipe):
+        follows = first.takes_sequel and _is_sequel(first.op, second.op)
+        return map_recipes(first.op, limits, second.op)[0] if follows else None
+    return None
+
+
+def _is_sequel(sums: Map, op: Map) -> bool:
+    """Whether each position of `op` needs only its own totals, and disturbs no other position's sums."""
+    totals, size = sums.writes, math.prod(op.shape)
+    whole = all(not store.reduce and not store.packed and store.target.size == size for store in op.stores)
+    if not whole or totals[0].size != size:
+        return False
+
+    def among(tensor: Tensor, others: list[Tensor]) -> bool:
+        return any(map(tensor.overlaps, others))
+
+    loads = [load for load in op.loads if among(load.attr, totals)]
+    own = all(load.attr in totals and load is load.attr.over(op.shape) for load in loads)
+    harmless = all(tensor in totals or not among(tensor, sums.tensors) for tensor in op.writes)
+    return bool(loads) and own and harmless
