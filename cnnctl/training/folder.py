@@ -74,10 +74,11 @@ class RunFolder:
 
     def history(self) -> list[dict[str, float | None]]:
         """Without a last line that a running or killed process has only begun."""
+        lines = b",".join(line for line in self._metric_lines() if line.endswith(b"\n"))
         try:
-            return [json.loads(line) for line in self._metric_lines() if line.endswith(b"\n")]
-        except ValueError as error:
-            raise Damaged(f"{self.metrics} is damaged: a line is not JSON ({error}). Repair it.") from None
+            return list(json.loads(b"[%b]" % lines))  # quicker than line by line
+        except ValueError:
+            raise Damaged(f"{self.metrics} is damaged: a line is not JSON. Repair it.") from None
 
     def trim_metrics(self, epochs: int) -> None:
         """Drop the lines that were written after a checkpoint, as training will write them again."""
