@@ -137,8 +137,9 @@ class Model:
             raise InputError(f"{self.path} was trained without validation data. {remedy}")
         if not isinstance(spec.val, float):
             return self._labelled(spec.val)
-        data = load_data(spec, self.signature, outputs=self.job.targets)
-        if data.val is None or data.fingerprint != self._checkpoint.record.data_fingerprint:
+        recorded = self._checkpoint.record.data_fingerprint
+        data = load_data(spec, self.signature, outputs=self.job.targets, recorded=recorded)
+        if data.val is None or data.fingerprint != recorded:
             raise InputError(f"{spec.train} has changed since training, so its split is lost. {remedy}")
         return data.val
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from cnnctl.data.signature import Signature
 from cnnctl.data.sources import Columns, Source, read_source
 from cnnctl.data.sources.known import DOWNLOADS, download_missing
 from cnnctl.data.spec import DataSpec, locate
-from cnnctl.data.split import groups_of, held_out, linked
+from cnnctl.data.split import groups_of, remarks, with_validation
 from cnnctl.data.statistics import normalised
 from cnnctl.errors import InputError
 from cnnctl.layers import OUTPUT
@@ -37,8 +37,12 @@ def load_data(
     expected: Expected | Signature | None = None,
     progress: Progress | None = None,
     outputs: Wanted | None = None,
+    recorded: str | None = None,
 ) -> Data:
-    """The training data decides the signature, unless a trained model's is `expected`."""
+    """The training data decides the signature, unless a trained model's is `expected`.
+
+    Given the fingerprint that a run has `recorded`, the split is that run's, whichever release drew it.
+    """
     outputs = outputs or {OUTPUT: (Task.parse("classification"), spec.label or ())}
     expected = expected or Expected()
     sources = _sources(
@@ -59,8 +63,8 @@ def load_data(
     ]
     notes += skipped(list(splits.values()), spec.unreadable)
     if isinstance(spec.val, float):
-        splits["train"], splits["val"] = _split(first, splits["train"], spec, spec.val, tasks, notes)
-        notes += _unvalidated(splits["train"], splits["val"], tasks)
+        splits = with_validation(first, splits, spec, tasks, recorded)
+        notes += remarks(splits["train"], splits["val"], tasks)
     train = splits["train"]
     if not isinstance(expected, Signature):
         expected = Signature(
@@ -136,42 +140,3 @@ def _refuse_shared_groups(sources: list[Source], group: str) -> None:
                     f"data.group: {name!r} is in both {owners[name].origin} and {source.origin}. Move its "
                     "samples to one side, or put all data under train and make val a fraction."
                 )
-
-
-def _split(
-    source: Source,
-    samples: Samples,
-    spec: DataSpec,
-    fraction: float,
-    tasks: Mapping[str, Task],
-    notes: list[str],
-) -> tuple[Samples, Samples]:
-    """Copies of one image stay together too, unless there is then too little else to validate on."""
-    rows = samples.rows
-    y = max((task.strata(samples.targets[name])[rows] for name, task in tasks.items()), key=np.max)
-    groups = np.array(groups_of(source, spec.group))[rows] if spec.group else rows
-    chosen = held_out(y, linked(groups, samples.digests[rows]), fraction, spec.split_seed)
-    if len(np.unique(y[chosen])) < len(np.unique(y)):
-        regardless = held_out(y, linked(groups), fraction, spec.split_seed)
-        if len(np.unique(y[regardless])) > len(np.unique(y[chosen])):
-            chosen = regardless
-            leaked = np.isin(samples.digests[rows[chosen]], samples.digests[rows[~chosen]]).sum()
-            notes.append(
-                f"Some classes have only copies, so copies are not kept together: {leaked:,} validation "
-                "sample(s) also train, which flatters the scores. Remove the copies, or those classes."
-            )
-    if not chosen.any():
-        raise InputError(
-            f"{source.origin}: too few {'groups' if spec.group else 'samples'} to hold any out and "
-            "still train on every class. Add data, or set data.val to none."
-        )
-    return replace(samples, rows=rows[~chosen]), replace(samples, rows=rows[chosen])
-
-
-def _unvalidated(train: Samples, val: Samples, tasks: Mapping[str, Task]) -> Sequence[str]:
-    absent = []
-    for name, task in tasks.items():
-        if (counts := task.counts(val.targets[name], val.rows)) is not None and not counts.all():
-            trained = np.asarray(task.counts(train.targets[name], train.rows))
-            absent += [task.names[place] for place in np.flatnonzero((counts == 0) & (trained > 0))]
-    return [f"{len(absent)} class(es) are too small to validate, such as {absent[0]!r}."] if absent else []

@@ -4,13 +4,72 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from cnnctl.data.samples import Array, Indices
+from cnnctl.data.digests import fingerprint
+from cnnctl.data.samples import Array, Indices, Samples
 from cnnctl.data.sources import Source
+from cnnctl.data.spec import DataSpec
 from cnnctl.errors import InputError
+from cnnctl.tasks import Task
+
+
+def with_validation(
+    source: Source,
+    splits: dict[str, Samples],
+    spec: DataSpec,
+    tasks: Mapping[str, Task],
+    recorded: str | None,
+) -> dict[str, Samples]:
+    """The splits, with a fraction of the training samples held out. Copies of one stay together."""
+    assert isinstance(spec.val, float)
+    samples, rows, draw = splits["train"], splits["train"].rows, (spec.val, spec.split_seed)
+    y = max((task.strata(samples.targets[name])[rows] for name, task in tasks.items()), key=np.max)
+    groups = np.array(groups_of(source, spec.group))[rows] if spec.group else rows
+
+    def parted(chosen: Array) -> dict[str, Samples]:
+        return splits | {
+            "train": replace(samples, rows=rows[~chosen]),
+            "val": replace(samples, rows=rows[chosen]),
+        }
+
+    chosen = held_out(y, linked(groups, samples.digests[rows]), *draw)
+    if (lacking := ~np.isin(y, y[chosen])).any():
+        # Version 0.1 then let all copies part.
+        if recorded and fingerprint(earlier := parted(held_out(y, linked(groups), *draw)), tasks) == recorded:
+            return earlier
+        # Rows of a few categories are equal by chance, so there a class of nothing else may still validate.
+        if all(x.shape[1:3] == (1, 1) for x in samples.inputs.values()):
+            keys = np.where(lacking, np.arange(len(rows), dtype=np.uint64), samples.digests[rows])
+            freer = held_out(y, linked(groups, keys), *draw)
+            chosen = freer if len(np.unique(y[freer])) > len(np.unique(y[chosen])) else chosen
+    if not chosen.any():
+        raise InputError(
+            f"{source.origin}: too few {'groups' if spec.group else 'different samples'} to hold any out and "
+            "still train on every class. Add data, or set data.val to none."
+        )
+    return parted(chosen)
+
+
+def remarks(train: Samples, val: Samples, tasks: Mapping[str, Task]) -> list[str]:
+    return _unvalidated(train, val, tasks) + _repeated(train, val)
+
+
+def _repeated(train: Samples, val: Samples) -> list[str]:
+    count = np.isin(val.digests[val.rows], train.digests[train.rows]).sum()
+    return [f"{count:,} validation sample(s) also train, as some class has no others."] if count else []
+
+
+def _unvalidated(train: Samples, val: Samples, tasks: Mapping[str, Task]) -> list[str]:
+    absent = []
+    for name, task in tasks.items():
+        if (counts := task.counts(val.targets[name], val.rows)) is not None and not counts.all():
+            trained = np.asarray(task.counts(train.targets[name], train.rows))
+            absent += [task.names[place] for place in np.flatnonzero((counts == 0) & (trained > 0))]
+    return [f"{len(absent)} class(es) are too small to validate, such as {absent[0]!r}."] if absent else []
 
 
 def groups_of(source: Source, group: str) -> Sequence[str]:

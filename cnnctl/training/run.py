@@ -59,15 +59,19 @@ def prepare(
     backend: Backend | None = None,
     rank: int = 0,
     signature: Signature | None = None,
+    fingerprint: str | None = None,
 ) -> tuple[Blueprint, Arrays]:
     """The blueprint and the weights that the job gives. Every mistake in job or data shows here.
 
     A `signature` from a run that has begun holds all that its first weights implied, so they are not read.
+    Its data's `fingerprint` keeps its split.
     """
     backend = backend or backend_for(job)
     pretrained = None if signature else read_pretrained(job, watcher)
     download(job.data, watcher.downloaded)
-    data = load_data(job.data, signature or expected_by(pretrained), watcher.decoded, job.targets)
+    data = load_data(
+        job.data, signature or expected_by(pretrained), watcher.decoded, job.targets, fingerprint
+    )
     for note in data.notes:
         watcher.note(note)
     if remark := job.schedule.remark(job.train.epochs):
@@ -93,7 +97,8 @@ def run_job(
     """The folder is made only once the job is known to be sound."""
     earlier = _earlier_record(RunFolder(out), job, resume) if out else None
     signature = earlier.signature if earlier and job.model.weights else None
-    blueprint, weights = prepare(job, watcher, backend, signature=signature)
+    fingerprint = earlier.data_fingerprint if earlier else None
+    blueprint, weights = prepare(job, watcher, backend, signature=signature, fingerprint=fingerprint)
     if not earlier:
         blueprint.require_room()
     with claim(out, job.name, resume) as folder:

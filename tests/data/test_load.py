@@ -67,11 +67,29 @@ def test_a_group_in_two_given_splits_is_refused(photos, save):
         load_data(DataSpec(train=photos, val=val, group="^(.+)_"))
 
 
-def test_copies_never_straddle_the_split_unless_there_is_nothing_else(npz):
-    x = np.tile(np.random.default_rng(0).random((20, 4, 4)), (2, 1, 1))
-    assert not audit(load_data(DataSpec(train=npz(x=x), val=0.3))).duplicates
-    data = load_data(DataSpec(train=npz(x=np.zeros((20, 4, 4)))))
-    assert len(data.val) == 2 and "2 validation sample(s) also train" in data.notes[0]
+def with_a_class_of_copies(shape):
+    """Twenty samples twice over in classes 0 and 1, and one six times in class 2."""
+    x = np.random.default_rng(0).integers(0, 256, (21, *shape), np.uint8)
+    return {"x": x[[*range(20), *range(20), *[20] * 6]], "y": np.array([0, 1] * 20 + [2] * 6)}
+
+
+def test_copies_never_straddle_the_split(npz):
+    data = load_data(DataSpec(train=npz(**with_a_class_of_copies((4, 4))), val=0.3))
+    assert not audit(data).duplicates and "too small to validate" in data.notes[0]
+    with pytest.raises(InputError, match="too few different samples"):
+        load_data(DataSpec(train=npz(x=np.zeros((20, 4, 4)))))
+
+
+def test_equal_rows_part_only_in_a_class_that_has_no_others(npz):
+    data = load_data(DataSpec(train=npz(**with_a_class_of_copies((3,))), val=0.3))
+    shared = np.isin(data.val.digests[data.val.rows], data.train.digests[data.train.rows])
+    assert data.val.y[data.val.rows[shared]].tolist() == [2, 2] and "2 validation sample(s)" in data.notes[-1]
+
+
+def test_a_run_of_the_first_release_keeps_its_split(npz):
+    recorded = "bc6bc31b7512319a33a16c11eafe0000362b182e78f723ac89d490be86c1d7af"
+    data = load_data(DataSpec(train=npz(**with_a_class_of_copies((4, 4))), val=0.3), recorded=recorded)
+    assert data.fingerprint == recorded and audit(data).duplicates
 
 
 def test_a_class_missing_from_validation_shifts_nothing(photos, save):
@@ -176,7 +194,7 @@ def test_images_of_several_sizes_can_be_surveyed_but_need_a_size(photos, save):
         ((9, 4, 4), {"augment": [{"type": "color_jitter", "hue": 0.1}]}, "only in colour"),
         ((9, 4), {"augment": ["flip"]}, "rows of features"),
         ((9, 4), {"size": 8}, "size applies only to images"),
-        ((2, 4, 4), {}, "too few samples"),
+        ((2, 4, 4), {}, "too few different samples"),
     ],
 )
 def test_a_setting_that_cannot_apply_is_refused(npz, shape, settings, cause):

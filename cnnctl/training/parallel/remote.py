@@ -60,7 +60,8 @@ class Workers:
     def trainer(self, blueprint: Blueprint) -> Trainer:
         if self._send is None:
             self._send, self._blueprint = self._connect(blueprint), blueprint
-            _require_alike(self._call("join", blueprint.job, blueprint.choices, blueprint.data.signature))
+            job, data = blueprint.job, blueprint.data
+            _require_alike(self._call("join", job, blueprint.choices, data.signature, data.fingerprint))
             self._call("link")
         return RemoteTrainer(blueprint, self)
 

@@ -68,12 +68,17 @@ class Worker:
         root = self._tensors[place.name]
         return root if place.shape == root.shape else root.view(place.shape, place.offset)
 
-    def join(self, job: Job, choices: Choices, signature: Signature) -> dict[str, Any] | str:
+    def join(
+        self, job: Job, choices: Choices, signature: Signature, fingerprint: str
+    ) -> dict[str, Any] | str:
         """Reads the data. Returns all that workers must have in common, or else what is wrong."""
         job, crew = self._job or job, self._crew
         known = signature if job.model.weights else None  # so only the leader needs those weights
         try:
-            own = self.blueprint or prepare(job, Watcher(), crew.seat.backend(job), crew.rank, known)[0]
+            own = (
+                self.blueprint
+                or prepare(job, Watcher(), crew.seat.backend(job), crew.rank, known, fingerprint)[0]
+            )
             self.blueprint = blueprint = own.using(choices)
             blueprint.require_room()
         except InputError as error:
