@@ -10,6 +10,8 @@ from typing import TextIO
 
 def visible(text: str) -> str:
     """With control characters spelt out, so that no file or class name can steer the terminal."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
@@ -18,17 +20,24 @@ def say(text: str, stream: TextIO | None = None) -> None:
 
 
 def say_json(value: object) -> None:
-    print(json.dumps(value, indent=2))
+    """A list gets a line for each item, which is shorter than indenting it and several times as fast."""
+    if isinstance(value, list):
+        print("[" + ",\n ".join(map(json.dumps, value)) + "]")
+    else:
+        print(json.dumps(value, indent=2))
 
 
 def say_table(left: Sequence[str], right: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     """Columns aligned left, then columns aligned right. Nothing is cut off or wrapped."""
     from rich.cells import cell_len
 
+    def columns(cell: str) -> int:
+        return len(cell) if cell.isascii() else cell_len(cell)
+
     cells = [[visible(cell).replace("\n", "\\n") for cell in row] for row in ([*left, *right], *rows)]
-    widths = [max(map(cell_len, column)) for column in zip(*cells)]
+    widths = [max(map(columns, column)) for column in zip(*cells)]
     for row in cells:
-        gaps = (" " * (width - cell_len(cell)) for cell, width in zip(row, widths))
+        gaps = (" " * (width - columns(cell)) for cell, width in zip(row, widths))
         padded = (cell + gap if i < len(left) else gap + cell for i, (cell, gap) in enumerate(zip(row, gaps)))
         print("  ".join(padded).rstrip())
 
