@@ -29,7 +29,7 @@ def head(**more):
     return {"type": "dense", "units": "classes", **more}
 
 
-BODY = [*unit(12, stride=2), *unit(24, stride=2), *unit(40), {"type": "global_avg_pool", "name": "features"}]
+BODY = [*unit(12, stride=2), "max_pool", *unit(20, stride=2), {"type": "global_avg_pool", "name": "features"}]
 PHOTO = np.zeros((48, 64, 3), np.uint8)
 
 
