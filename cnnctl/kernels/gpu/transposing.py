@@ -10,7 +10,8 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from cnnctl.graph.expr import Expr
+from cnnctl.graph.expr import NEVER, Expr
+from cnnctl.graph.maths import minimum
 from cnnctl.graph.ops import Map
 from cnnctl.graph.tensor import unravel
 from cnnctl.kernels.formulas import Arguments
@@ -53,7 +54,9 @@ def transposing(ops: Sequence[Transposition]) -> Transposing:
             with k.when(own), k.loop(SIDE * SIDE, THREADS, k.thread) as number:
                 i, j = unravel(number, (SIDE, SIDE))[:: -1 if down else 1]
                 row, column = (n * SIDE + at for n, at in zip(unravel(k.group - first, op.squares), (i, j)))
-                with k.when((row < op.matrix[0]) & (column < op.matrix[1])):
+                if down:  # a branch would keep the loads of several rounds from being in flight at once
+                    row, column = minimum(row, op.matrix[0] - 1), minimum(column, op.matrix[1] - 1)
+                with k.when(~NEVER if down else (row < op.matrix[0]) & (column < op.matrix[1])):
                     position = unravel(row, op.shape[: op.split]) + unravel(column, op.shape[op.split :])
                     yield op, position, i * (SIDE + 1) + j  # skewed, so that a column meets all banks
 
