@@ -62,6 +62,21 @@ class Expr:
     def equals(self, other: Value) -> Expr: return apply("eq", self, other)
     # fmt: on
 
+    def __pow__(self, exponent: float) -> Expr:
+        """Whole powers are products, so they take a negative base."""
+        if exponent != int(exponent):
+            return apply("exp", apply("log", self) * exponent)
+        power = math.prod([self] * abs(int(exponent)), start=const(1, self.dtype))
+        return power if exponent >= 0 else 1 / power
+
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        """Of structure. Against a number that would be a plain False, and never what a formula means."""
+        if isinstance(other, int | float):
+            raise TypeError("== does not trace; use .equals()")
+        return self is other
+
     def __bool__(self) -> bool:
         raise TypeError("a traced value has no truth value; use where(), & and |")
 

@@ -74,3 +74,15 @@ def test_every_derivative_matches_finite_differences():
     below, above = (evaluate([formula], (50,), {tensor: values + h})[0] for h in (-1e-6, 1e-6))
     gradient = load_gradients(formula, const(1, DType.float64))[x]
     np.testing.assert_allclose(evaluate([gradient], (50,), {tensor: values})[0], (above - below) / 2e-6, 1e-6)
+
+
+@pytest.mark.parametrize("exponent", [0, 1, 3, 2.0, -2, 0.75])
+def test_powers(exponent):
+    x, values = Tensor((4,), DType.float64), np.array([0.5, 1, 3, 7 if exponent == 0.75 else -7])
+    (result,) = evaluate([x.over((4,)) ** exponent], (4,), {x: values})
+    np.testing.assert_allclose(result, values**exponent, 1e-14)
+
+
+def test_equality_with_a_number_is_not_silently_false():
+    with pytest.raises(TypeError, match="equals"):
+        maths.where(indices(SHAPE)[0] == 0, 1, 2)
