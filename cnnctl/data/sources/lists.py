@@ -111,13 +111,16 @@ def _image_column(table: Table, files: Counter[int], targets: set[int | None]) -
 
 
 def _label_column(table: Table, free: list[int], among_images: bool) -> int:
-    names = LABEL_NAMES if among_images else (*LABEL_NAMES, "y")
+    # Beside a label or a class, y is a coordinate. Beside a category, it may well be the target.
+    plain = among_images or any(table.find(name) in free for name in ("label", "class", "target"))
+    names = LABEL_NAMES if plain else (*LABEL_NAMES, "y")
     titled = [at for at in map(table.find, names) if at is not None and at in free]
     candidates = titled or (free if among_images else _without_numbers(table, free) or free)
     if len(candidates) != 1:
+        remedy = "Rename the others" if titled else "Name it 'label' in a header row"
         raise InputError(
             f"{table.path}: cannot tell which column holds the class or target; the header is "
-            f"{table.header[:20]}. Name it 'label' in a header row, or set data.label to its name."
+            f"{table.header[:20]}. {remedy}, or set data.label (in init, --label) to its name."
         )
     return candidates[0]
 
