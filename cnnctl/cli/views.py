@@ -11,7 +11,7 @@ from cnnctl.cli.text import counted, mebibytes, percent, say, say_table
 from cnnctl.layers.base import dimensions
 from cnnctl.tasks import Scores, Task
 from cnnctl.tasks.base import Answer
-from cnnctl.tasks.scoring import is_share, shown
+from cnnctl.tasks.scoring import shown
 from cnnctl.training.blueprint import Blueprint
 from cnnctl.training.folder import RunFolder
 
@@ -128,13 +128,12 @@ def show_comparison(comparison: Comparison) -> None:
     runs = comparison.runs
     names = list(dict.fromkeys(name for entry in runs for name in entry.metrics))
     rows = (
-        [e.run, *map(_setting, e.settings.values()), str(e.epoch), *(_metric(n, e.metrics) for n in names)]
-        for e in runs
+        [e.run, *map(_setting, e.settings.values()), str(e.epoch), *_metrics(names, e.metrics)] for e in runs
     )
     say_table(["run", *runs[0].settings], ["epoch", *names], rows)
     if groups := comparison.groups:
         say("\nMean and standard deviation over seeds:")
-        spreads = ([f"{_metric(name, g.mean)} +- {_metric(name, g.std)}" for name in names] for g in groups)
+        spreads = (map("{} +- {}".format, _metrics(names, g.mean), _metrics(names, g.std)) for g in groups)
         rows = ([*map(_setting, g.settings.values()), str(len(g.runs)), *s] for g, s in zip(groups, spreads))
         say_table(list(groups[0].settings), ["seeds", *names], rows)
 
@@ -143,10 +142,8 @@ def _setting(value: object) -> str:
     return "-" if value is None else value if isinstance(value, str) else json.dumps(value)
 
 
-def _metric(name: str, metrics: Mapping[str, float]) -> str:
-    if name not in metrics or is_share(name):
-        return percent(metrics.get(name))
-    return f"{metrics[name]:.4f}"
+def _metrics(names: Sequence[str], values: Mapping[str, float]) -> list[str]:
+    return [shown(name, values.get(name)) for name in names]
 
 
 def show_zoo(networks: Sequence[ZooNetwork]) -> None:

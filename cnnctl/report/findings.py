@@ -16,7 +16,7 @@ from cnnctl.report.cases import Case, Validated
 from cnnctl.report.charts import Axis
 from cnnctl.report.pictures import overlaid, thumbnail
 from cnnctl.tasks import Classification, Regression, Scorer, Similarity, Task
-from cnnctl.tasks.scoring import Batch
+from cnnctl.tasks.scoring import Batch, rounded
 
 WORST_MASKS = 12
 MOST_PLOTS, MOST_DOTS, MOST_LISTED = 6, 1000, 200
@@ -69,7 +69,7 @@ def _regression(own: Validated) -> Findings:
     assert isinstance(own.task, Regression)
     actual, answers = own.y[own.samples.rows], np.asarray(own.answers)
     errors = (abs(answers - actual) / own.task.std).sum(axis=1)
-    worst = own.worst(errors, own.told(lambda answer: "; ".join(f"{value:.4g}" for value in answer)))
+    worst = own.worst(errors, own.told(lambda answer: "; ".join(map(rounded, answer))))
     plots = [_scatter(*each) for each in zip(own.task.names[:MOST_PLOTS], actual.T, answers.T)]
     return Findings(_table(own), worst, "The true value, then the model's.", plots)
 

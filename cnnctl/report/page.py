@@ -9,7 +9,7 @@ from typing import Any
 from cnnctl.job import dump_job
 from cnnctl.report.charts import charts_of
 from cnnctl.report.findings import findings_of
-from cnnctl.tasks.scoring import Batch, is_share, shown
+from cnnctl.tasks.scoring import Batch, is_share, rounded, shown
 from cnnctl.training.blueprint import Blueprint
 from cnnctl.training.run import Run
 
@@ -27,6 +27,7 @@ def render(run: Run, blueprint: Blueprint, outputs: Iterable[Batch]) -> bytes:
         platform=blueprint.platform,
         data=data,
         is_share=is_share,
+        rounded=rounded,
         shown=shown,
         tested=[name for name in scorer.metrics if run.test and name != "loss"],
         scores={name: score for name, score in scores.items() if score is not None},

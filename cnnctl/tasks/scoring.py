@@ -32,9 +32,14 @@ def is_share(metric: str) -> bool:
 def shown(metric: str, value: float | None) -> str:
     if value is None or isinstance(value, int):
         return "-" if value is None else f"{value:,}"
-    return (
-        f"{value:.2%}" if is_share(metric) else f"{value:.4f}" if 0.01 <= abs(value) < 1e3 else f"{value:.4g}"
-    )
+    if is_share(metric):
+        return f"{value:.2%}"
+    return f"{value:.4f}" if 0.01 <= abs(value) < 1e3 else rounded(value)
+
+
+def rounded(value: float) -> str:
+    """Four digits or more. A price reads better without an exponent."""
+    return f"{value:.0f}" if 1e3 <= abs(value) < 1e12 else f"{value:.4g}"
 
 
 @dataclass(frozen=True)

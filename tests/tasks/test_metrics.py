@@ -4,6 +4,7 @@ import pytest
 from cnnctl.tasks import Classification, MultiLabel, Outputs, Regression, Scorer, Segmentation
 from cnnctl.tasks.classification import ClassScores
 from cnnctl.tasks.metrics import average_precision
+from cnnctl.tasks.scoring import shown
 
 
 def scored(task, values, y):
@@ -57,3 +58,8 @@ def test_ignored_pixels_and_absent_classes_do_not_count():
     assert scores.metrics == pytest.approx(
         {"loss": 0.5, "mean_iou": 2 / 3, "mean_dice": 0.8, "accuracy": 0.8}
     )
+
+
+def test_only_extreme_errors_are_shown_with_an_exponent():
+    errors = [shown("val_rmse", value) for value in (3e-6, 0.5, 10_650.2, 2e15)]
+    assert errors == ["3e-06", "0.5000", "10650", "2e+15"]
