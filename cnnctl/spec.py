@@ -53,10 +53,17 @@ class Spec(BaseModel):
         keys = {name: info.alias or name for name, info in cls.model_fields.items()}
         for key in given if isinstance(given, dict) else ():
             if key not in keys and key not in keys.values():
-                raise mistake(unknown("key", key, keys.values()), str(key))
+                raise mistake(cls._misplaced(key) or unknown("key", key, keys.values()), str(key))
             if keys.get(key, key) != key and keys[key] in given:
                 raise mistake(f"{key} is another name for {keys[key]}; keep one", key)
         return given
+
+    @classmethod
+    def _misplaced(cls, key: object) -> str | None:
+        """The message for a key that belongs to one of this spec's sections."""
+        sections = {name: getattr(f.annotation, "model_fields", ()) for name, f in cls.model_fields.items()}
+        homes = [f"{name}.{key}" for name, keys in sections.items() if key in keys]
+        return f"unknown key {key!r}; did you mean {' or '.join(homes)}?" if homes else None
 
     @field_validator("*", mode="wrap")
     @classmethod

@@ -27,7 +27,7 @@ from cnnctl.tasks import Classification
 from cnnctl.tasks.base import Answer
 from cnnctl.training.checkpoint import read_checkpoint
 from cnnctl.training.folder import RunFolder, checkpoint_of
-from cnnctl.training.resuming import recorded_job
+from cnnctl.training.resuming import recorded_job, require_known
 from cnnctl.training.trained import Trained
 
 SETTINGS = ("device", "precision", "threads", "memory.level", "memory.limit")  # that `load` takes
@@ -58,7 +58,11 @@ class Model:
         record = self._checkpoint.record
         on_host = record.job["device"] in ("cpu", "reference")
         kept = {key: record.job[key] if on_host else "auto" for key in ("device", "precision")}
-        return recorded_job(record, self._overrides, **kept, threads="auto", memory={})
+        try:
+            return recorded_job(record, self._overrides, **kept, threads="auto", memory={})
+        except InputError:
+            require_known(record, self.path)  # else the overrides are at fault
+            raise
 
     def predict(self, images: Inputs, top: int | None = None) -> list[Any]:
         """An answer for each sample, by task: for a classifier, its `top` likeliest classes, or else three.

@@ -27,8 +27,9 @@ def job_text(found: Survey, sources: list[str], scratch: bool) -> str:
     recipe = _recipe(found, scratch)
     epochs = min(max(math.ceil(recipe.samples / found.samples), recipe.epochs[0]), recipe.epochs[-1])
     shape = "x".join(map(str, (*found.size, found.channels)))
+    each = f"of {found.channels:,} feature(s)" if found.size == (1, 1) else f"of about {shape}"
     lines = [
-        f"# For {found.samples:,} samples, typically of {shape}, and {len(found.task.names):,} outputs.",
+        f"# For {found.samples:,} samples {each}, and {len(found.task.names):,} output(s).",
         "data:",
         *(f"  {line}" for line in (*sources, *recipe.data)),
         "model:",

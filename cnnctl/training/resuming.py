@@ -44,6 +44,16 @@ def recorded_job(record: Record, overrides: Sequence[str] = (), **settings: Any)
     return parse_job({**record.job, "model": {"layers": record.layers}, **settings}, overrides)
 
 
+def require_known(record: Record, path: Path) -> None:
+    try:
+        recorded_job(record)
+    except InputError as error:
+        raise InputError(
+            f"{path} was trained with something that this installation lacks. Install or import the plug-in "
+            f"that defines it, or upgrade cnnctl.\n{error}"
+        ) from None
+
+
 def checkpoint_to_resume(folder: RunFolder, blueprint: Blueprint, note: Note) -> Checkpoint | None:
     """The newest that is whole, with the rest of the folder brought in line with it."""
     found = folder.latest_checkpoint(note)

@@ -86,6 +86,10 @@ def test_predict_keeps_names_as_text(job, cli):
     [
         ("train missing.yaml", "missing.yaml"),
         ("train jobs/xor.yaml", "cnnctl examples xor"),
+        ("train tiny.npz", "cnnctl init tiny.npz"),
+        ("train .", "cnnctl init ."),
+        ("train tiny.yaml epochs=2", "did you mean train.epochs?"),
+        ("train tiny.yaml lr=1", "did you mean optimizer.lr?"),
         ("train tiny.yaml train.epoch=2", "did you mean 'epochs'"),
         ("train tiny.yaml train.time_limit=soon", "90s, 30m"),
         ("train tiny.yaml train.micro_batch=9", "exceeds batch_size"),

@@ -120,3 +120,22 @@ def test_such_a_run_keeps_its_last_finite_epoch():
         cnnctl.train(table(optimizer={"type": "sgd", "lr": 1e9}), out="run")
     last = read_checkpoint(Path("run/last.safetensors"))
     assert last.record.progress.epoch and all(np.isfinite(array).all() for array in last.tensors.values())
+
+
+def test_a_run_whose_plug_in_is_gone_says_so(monkeypatch):
+    run = cnnctl.train(table(loss="quartic", task="regression", train={"epochs": 1}))
+    with pytest.raises(InputError, match=r"^the override"):
+        cnnctl.load(run, "threads=0").evaluate()
+    monkeypatch.delitem(Pointwise.registry, "quartic")
+    with pytest.raises(InputError, match=r"(?s)best.safetensors .* plug-in .*'quartic'"):
+        cnnctl.load(run).evaluate()
+
+
+def test_y_is_a_feature_beside_a_label_but_may_be_the_target_beside_a_category():
+    def features(header):
+        job = table(f"{header}\n1,2,3\n4,5,6\n", data={"label": None, "val": "none"})
+        return cnnctl.check(job).blueprint.data.preprocessing.columns
+
+    assert features("x,y,label") == ("x", "y")
+    with pytest.raises(InputError, match="cannot tell which column"):
+        features("x,y,category")
