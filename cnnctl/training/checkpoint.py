@@ -22,6 +22,7 @@ from cnnctl.errors import InputError
 
 FORMAT = 1
 TRAINING = "training/"  # starts the names of the tensors that only resuming needs
+LOSS_SCALE = f"{TRAINING}loss_scale/"
 DTYPES = {"<f4": "F32", "<f8": "F64"}  # as safetensors spells them
 Arrays = dict[str, NDArray[Any]]
 

@@ -21,7 +21,7 @@ Note = Callable[[str], None]
 
 # These say where and for how long to train. The data is compared by content, so it may move.
 MAY_CHANGE = (
-    "device", "threads", "memory", "tune", "parallel", "data.train", "data.val", "data.test",
+    "device", "precision", "threads", "memory", "tune", "parallel", "data.train", "data.val", "data.test",
     "train.epochs", "train.time_limit", "train.checkpoint_every",
 )  # fmt: skip
 

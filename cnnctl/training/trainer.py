@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from cnnctl.compiler.plan import Plan
 from cnnctl.compiler.runtime import Runtime
 from cnnctl.training.blueprint import Blueprint
-from cnnctl.training.checkpoint import Arrays
+from cnnctl.training.checkpoint import LOSS_SCALE, Arrays
 from cnnctl.training.inference import Predictor
 from cnnctl.training.parameters import Segments, first_values
 
@@ -74,6 +74,8 @@ class Trainer:
 
     def restore(self, tensors: Arrays, step: int, loss_sum: float) -> None:
         """Continue from a snapshot's tensors."""
+        if scale := self._state.loss_scale:  # it starts afresh if the run was in another precision
+            tensors = {**scale.segments.unpack(scale.at_start(), LOSS_SCALE), **tensors}
         for prefix, (segments, buffer) in self._state.sections().items():
             self.runtime.write(buffer, segments.pack(tensors, buffer.dtype, prefix))
         self._set_counters(step, loss_sum)

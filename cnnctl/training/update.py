@@ -12,7 +12,7 @@ from cnnctl.graph.tensor import Tensor
 from cnnctl.job import Job
 from cnnctl.layers import Network
 from cnnctl.optim import MatrixOptimizer, Optimizer
-from cnnctl.training.checkpoint import TRAINING
+from cnnctl.training.checkpoint import LOSS_SCALE, TRAINING
 from cnnctl.training.feed import Feed
 from cnnctl.training.loss_scale import LossScale
 from cnnctl.training.parameters import Group, Segments, all_segments, groups, trained_parameters
@@ -42,7 +42,7 @@ class State:
         history = {f"{TRAINING}history/{name}/": (self.trained, h) for name, h in self.history.items()}
         sections = {"": (self.whole, self.weights), **own, **history}
         if scale := self.loss_scale:
-            sections[f"{TRAINING}loss_scale/"] = (scale.segments, scale.buffer)
+            sections[LOSS_SCALE] = (scale.segments, scale.buffer)
         return sections
 
     @property

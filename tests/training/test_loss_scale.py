@@ -5,7 +5,7 @@ import torch
 import cnnctl
 from cnnctl.training import loss_scale
 from cnnctl.training.synthetic import random_data, synthetic_trainer
-from tests.runs import STEPS, Stopper, outcome
+from tests.runs import STEPS, Notes, Stopper, outcome
 
 DATA = random_data((6, 6, 3), 3, 16)
 ROWS = np.arange(8)
@@ -82,6 +82,16 @@ def test_a_resumed_run_goes_on_with_its_scale(job, monkeypatch):
         cnnctl.train(job, HALF, out="stopped", watcher=Stopper(STEPS + 1))
     resumed = cnnctl.train(job, HALF, out="stopped", resume=True)
     assert outcome(resumed.folder) == outcome(cnnctl.train(job, HALF).folder)
+
+
+def test_a_run_may_resume_in_another_precision(job):
+    cnnctl.train(job, [*HALF, "train.epochs=1"], out="run")
+    for epochs, precision in enumerate(["float32", "float16"], 2):
+        notes, settings = Notes(), ["device=reference", f"precision={precision}", f"train.epochs={epochs}"]
+        mixed = cnnctl.train(job, settings, out="run", resume=True, watcher=notes)
+        assert "bits may differ" in notes.text
+    unbroken = cnnctl.train(job, settings)
+    assert mixed.history[-1]["train_loss"] == pytest.approx(unbroken.history[-1]["train_loss"], rel=0.05)
 
 
 def test_gradients_that_overflow_unscaled_end_the_run(job, monkeypatch):
