@@ -84,14 +84,15 @@ def test_a_resumed_run_goes_on_with_its_scale(job, monkeypatch):
     assert outcome(resumed.folder) == outcome(cnnctl.train(job, HALF).folder)
 
 
-def test_a_run_may_resume_in_another_precision(job):
-    cnnctl.train(job, [*HALF, "train.epochs=1"], out="run")
-    for epochs, precision in enumerate(["float32", "float16"], 2):
-        notes, settings = Notes(), ["device=reference", f"precision={precision}", f"train.epochs={epochs}"]
-        mixed = cnnctl.train(job, settings, out="run", resume=True, watcher=notes)
-        assert "bits may differ" in notes.text
-    unbroken = cnnctl.train(job, settings)
-    assert mixed.history[-1]["train_loss"] == pytest.approx(unbroken.history[-1]["train_loss"], rel=0.05)
+@pytest.mark.parametrize(("first", "then"), [("float16", "float32"), ("float32", "float16")])
+def test_a_run_may_resume_in_another_precision(job, first, then):
+    before, after = ({"device": "reference", "precision": each} for each in (first, then))
+    with pytest.raises(cnnctl.Interrupted):
+        cnnctl.train(job, before, out="stopped", watcher=Stopper(STEPS + 1))
+    resumed = cnnctl.train(job, after, out="stopped", resume=True, watcher=(notes := Notes()))
+    assert "bits may differ" in notes.text
+    unbroken = cnnctl.train(job, after)
+    assert resumed.history[-1]["train_loss"] == pytest.approx(unbroken.history[-1]["train_loss"], rel=0.05)
 
 
 def test_gradients_that_overflow_unscaled_end_the_run(job, monkeypatch):
