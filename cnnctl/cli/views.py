@@ -64,9 +64,10 @@ def show_check(check: Check) -> None:
     counts = check.audit.counts
     if classes := counts["train"]:
         say_table(["class"], list(counts), ([c, *(f"{n[c]:,}" for n in counts.values())] for c in classes))
+        say("")
     audit = check.audit
     say(
-        f"\n{len(audit.unreadable):,} unreadable files, {len(audit.duplicates):,} images in more than one "
+        f"{len(audit.unreadable):,} unreadable files, {len(audit.duplicates):,} samples in more than one "
         f"split, {len(audit.conflicts):,} with more than one class\n"
     )
     rows = [
