@@ -19,8 +19,8 @@ from cnnctl.compiler.pool import lifetimes, pack, side_by_side
 from cnnctl.compiler.renaming import renamed, twin
 from cnnctl.compiler.runtime import Runtime, host_type
 from cnnctl.graph.dtypes import DType, is_float
-from cnnctl.graph.expr import walk
-from cnnctl.graph.ops import Conv
+from cnnctl.graph.expr import const, walk, where
+from cnnctl.graph.ops import Conv, Map, Store
 from cnnctl.graph.tensor import Tensor
 
 PLAIN = (Algorithm("direct"), Algorithm("tiled"))  # these only add up products, so they judge the others
@@ -49,39 +49,39 @@ class Bench:
 
     def __init__(self, backend: Backend, conv: Conv, trials: Sequence[Trial]) -> None:
         self.backend, self.conv, self.trials = backend, _detached(conv), trials
-        self._offsets = side_by_side(lifetimes([self.conv], ()))
-        self._plain = self._plan(_plain_launches(backend, self.conv))
+        expected = {tensor: twin(tensor) for tensor in self.conv.writes}
+        self._comparisons = [_comparison(*pair) for pair in expected.items()]
+        self._lives = lifetimes([self.conv, *self._comparisons], ())
+        self._offsets = side_by_side(self._lives)
+        self._plain = self._plan(_plain_launches(backend, renamed(self.conv, expected)))
+        self._compare = self._plan([launch for op in self._comparisons for launch in backend.lower_map(op)])
         self._rivals = [self._plan(backend.lower_conv(self.conv, trial.algorithm)) for trial in trials]
-        self.plans = [self._plain, *self._rivals]
+        self.plans = [self._plain, self._compare, *self._rivals]
 
     def _plan(self, launches: list[Launch]) -> Plan:
         """The workspace lies behind the convolution's own tensors."""
-        end = sum(life.nbytes for life in lifetimes([self.conv], ()))
+        end = sum(life.nbytes for life in self._lives)
         extra = pack([life for life in lifetimes(launches, ()) if life.tensor not in self._offsets])
         return Plan(launches, self._offsets | {tensor: end + offset for tensor, offset in extra.items()})
 
     def run(self, runtime: Runtime) -> None:
         for place, tensor in enumerate(self.conv.reads):
             runtime.write(tensor, _random(tensor, self.conv, place))
-        expected, _ = self._results(runtime, runtime.link(self._plain))
-        entries = []
+        runtime.link(self._plain).run()
+        compare, entries = runtime.link(self._compare), []
+        compare.run()  # for the blanks that it leaves
+        self.backend.synchronize()
         for trial, plan in zip(self.trials, self._rivals):
             executable = runtime.link(plan)
             if not trial.checked:
-                results, trial.seconds = self._results(runtime, executable)
-                self._judge(trial, results, expected)
+                trial.seconds = self._time(executable, 1)
+                compare.run()
+                self._judge(trial, max(_relative_error(runtime, op) for op in self._comparisons))
             entries.append((trial, executable))
         self._race([entry for entry in entries if entry[0].status == "success"])
 
-    def _results(self, runtime: Runtime, executable: Executable) -> tuple[list[NDArray[Any]], float]:
-        """What an earlier algorithm wrote must not pass for this one's."""
-        for tensor in self.conv.writes:
-            runtime.write(tensor, math.nan if is_float(tensor.dtype) else 0)
-        seconds = self._time(executable, 1)
-        return [runtime.read(tensor) for tensor in self.conv.writes], seconds
-
-    def _judge(self, trial: Trial, results: list[NDArray[Any]], expected: list[NDArray[Any]]) -> None:
-        error, trial.checked = max(map(_relative_error, results, expected)), True
+    def _judge(self, trial: Trial, error: float) -> None:
+        trial.checked = True
         narrowest = min(tensor.dtype for tensor in self.conv.tensors if is_float(tensor.dtype))
         rounds_inputs = trial.algorithm.math_type == "tensor_core_converted"
         if error > max(TOLERANCES[narrowest], TOLERANCES[DType.float16] * rounds_inputs):
@@ -149,15 +149,23 @@ def _noise() -> NDArray[np.float64]:
     return np.random.default_rng(0).standard_normal(NOISE_LENGTH)
 
 
-def _relative_error(result: NDArray[Any], expected: NDArray[Any]) -> float:
-    """Against the largest value. Where an absorbed formula has no value on such data, none is asked for."""
-    wide = np.float64 if expected.itemsize == 8 else np.float32
-    result, expected = result.astype(wide, copy=False), expected.astype(wide, copy=False)
-    if not (finite := np.isfinite(expected)).all():
-        result, expected = result[finite], expected[finite]
-    error = _largest(result - expected) / max(_largest(expected), 1e-30)
-    return math.inf if math.isnan(error) else error
+def _comparison(result: Tensor, expected: Tensor) -> Map:
+    """Finds the largest error and the largest value. The host would take far longer than a GPU's kernels do.
+
+    Where an absorbed formula has no value on such data, none is asked for. The result is left blank, so that
+    what one algorithm wrote cannot pass for the next one's.
+    """
+    shape, wide = (result.size,), max(result.dtype, DType.float32)
+    flat = result.view(shape)
+    found, wanted = (tensor.over(shape).to(wide) for tensor in (flat, expected.view(shape)))
+    error = where(abs(found - wanted) < math.inf, abs(found - wanted), math.inf)
+    maxima = (
+        Store(Tensor((), wide), where(abs(wanted) < math.inf, x, 0), "max") for x in (error, abs(wanted))
+    )
+    blank = const(math.nan if is_float(result.dtype) else 0, result.dtype.widened)
+    return Map(shape, (*maxima, Store(flat, blank)))
 
 
-def _largest(values: NDArray[Any]) -> float:
-    return float(np.maximum(values.max(initial=0), -values.min(initial=0)))
+def _relative_error(runtime: Runtime, comparison: Map) -> float:
+    error, largest = (float(runtime.read(tensor)) for tensor in comparison.writes[:2])
+    return error / max(largest, 1e-30)

@@ -1,3 +1,6 @@
+import math
+
+import numpy as np
 import pytest
 
 from cnnctl.backends.base import Algorithm, Launch, Unsupported
@@ -5,6 +8,8 @@ from cnnctl.backends.devices import open_backend
 from cnnctl.backends.reference import ReferenceBackend
 from cnnctl.compiler import trials
 from cnnctl.compiler.choices import Chooser, Limits, Pin, problems_in
+from cnnctl.compiler.plan import Program, plan
+from cnnctl.compiler.runtime import Runtime
 from cnnctl.compiler.search import search
 from cnnctl.errors import InputError
 from cnnctl.graph.dtypes import DType
@@ -50,7 +55,7 @@ class Scripted(ReferenceBackend):
 
     def link(self, launches, address):
         executable = super().link(launches, address)
-        executable.seconds = self.seconds[launches[0].layer]
+        executable.seconds = self.seconds.get(launches[0].layer)
         return executable
 
 
@@ -136,3 +141,15 @@ def test_every_real_candidate_passes_its_check(device):
     assert {trial.status for trial in result.trials} <= {"success", "unsupported"} and len(
         result.eligible
     ) > 1
+
+
+@pytest.mark.parametrize(("found", "error"), [(3.5, 0.5), (math.nan, math.inf)])
+def test_a_device_compares_results_itself(device, found, error):
+    result, expected = Tensor((40,), DType.float32), Tensor((40,), DType.float32)
+    values = {result: [found, 7, *[-9] * 38], expected: [3, math.inf, *[-9] * 38]}
+    op, backend = trials._comparison(result, expected), open_backend(device)
+    runtime = Runtime(backend, [step := plan(Program([op], outputs=op.tensors), backend)])
+    for tensor, array in values.items():
+        runtime.write(tensor, array)
+    runtime.link(step).run()
+    assert trials._relative_error(runtime, op) == error / 9 and np.isnan(runtime.read(result)).all()
