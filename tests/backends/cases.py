@@ -150,8 +150,11 @@ def check(backend, op, dtype, algorithms=(None,)):
             results = execute(backend, op, inputs, algorithm)
         except Unsupported:
             continue
+        is_tf32 = algorithm and algorithm.math_type == "tensor_core_converted"  # with float16's ten bits
         for result, wanted in zip(results, expected):
             error = abs(result.astype(float) - wanted).max() / max(float(abs(wanted).max()), math.ulp(0))
-            assert error <= TOLERANCE[dtype], f"{algorithm}: relative error {error:.1e}"
+            assert error <= TOLERANCE[DType.float16 if is_tf32 else dtype], (
+                f"{algorithm}: relative error {error:.1e}"
+            )
         checked += 1
     return checked

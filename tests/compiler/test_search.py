@@ -137,7 +137,8 @@ def test_a_pin_that_cannot_apply_is_refused(scripted):
 def test_every_real_candidate_passes_its_check(device):
     backend = open_backend(device)
     conv = cases.convolution("forward", SMALL, DType.float32, backend.fuses_convolutions)
-    result = searched(Chooser(backend, DType.float32, Limits()), *problems_in([conv], {}), budget=0)
+    chooser = Chooser(backend, DType.float32, Limits(math_type="tensor_core_converted"))
+    result = searched(chooser, *problems_in([conv], {}), budget=0)
     assert {trial.status for trial in result.trials} <= {"success", "unsupported"} and len(
         result.eligible
     ) > 1
