@@ -12,7 +12,7 @@ import pytest
 from benchmarks.steps import ODD, STANDARD, settings_of
 from cnnctl.graph.ops import Conv, Map
 from cnnctl.job import parse_job
-from cnnctl.training.blueprint import Blueprint, backend_for
+from cnnctl.training.step.blueprint import Blueprint, backend_for
 from tests.backends import stand_ins
 
 

@@ -14,8 +14,8 @@ from pathlib import Path
 import psutil
 
 import cnnctl
-from cnnctl.training.synthetic import random_data, synthetic_trainer
 from tests.runs import write_job
+from tests.synthetic import random_data, synthetic_trainer
 
 CONV = {"type": "conv", "channels": 8}
 UNITS = {  # of four layers each

@@ -19,10 +19,10 @@ from cnnctl.compiler.pool import lifetimes, live_totals
 from cnnctl.job import parse_job
 from cnnctl.job.zoo import zoo_entry, zoo_names
 from cnnctl.layers import Layer
-from cnnctl.training.blueprint import Blueprint, backend_for
-from cnnctl.training.synthetic import random_data
-from cnnctl.training.timing import time_steps
-from cnnctl.training.trainer import Trainer
+from cnnctl.training.step.blueprint import Blueprint, backend_for
+from cnnctl.training.step.timing import time_steps
+from cnnctl.training.step.trainer import Trainer
+from tests.synthetic import random_data
 
 TURNS = 4
 

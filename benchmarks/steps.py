@@ -23,11 +23,11 @@ from benchmarks.rivals import MODES, ON_A_CARD, Rival
 from benchmarks.turns import race
 from cnnctl.graph.dtypes import DType
 from cnnctl.job.zoo import read_entry, zoo_entry
-from cnnctl.training import timing
-from cnnctl.training.synthetic import random_data, synthetic_trainer
-from cnnctl.training.trainer import Trainer
+from cnnctl.training.step import timing
+from cnnctl.training.step.trainer import Trainer
 from cnnctl.training.tuning import settled, tune
 from cnnctl.training.watcher import Watcher
+from tests.synthetic import random_data, synthetic_trainer
 
 # Batch sizes on a CPU and on a GPU.
 STANDARD = {

@@ -23,9 +23,9 @@ def train_rival(mode, arguments):
     from benchmarks.rivals import Rival
     from cnnctl.data import load_data
     from cnnctl.job import load_job
-    from cnnctl.training.blueprint import Blueprint, backend_for
     from cnnctl.training.course import epoch_orders, learning_rates
-    from cnnctl.training.parameters import first_values
+    from cnnctl.training.step.blueprint import Blueprint, backend_for
+    from cnnctl.training.step.parameters import first_values
 
     job = load_job(Path(arguments[0]), arguments[1:])
     assert not job.data.augment

@@ -13,9 +13,9 @@ import time
 from cnnctl import Watcher
 from cnnctl.job import parse_job
 from cnnctl.job.zoo import zoo_entry
-from cnnctl.training.blueprint import Blueprint, backend_for
-from cnnctl.training.synthetic import random_data
+from cnnctl.training.step.blueprint import Blueprint, backend_for
 from cnnctl.training.tuning import tune
+from tests.synthetic import random_data
 
 
 def tuned(name, batch, device):

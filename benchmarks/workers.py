@@ -20,8 +20,8 @@ from cnnctl.job.zoo import zoo_entry
 from cnnctl.training.parallel.launching import Launcher
 from cnnctl.training.parallel.remote import Workers
 from cnnctl.training.run import prepare
-from cnnctl.training.timing import time_steps
-from cnnctl.training.trainer import Trainer
+from cnnctl.training.step.timing import time_steps
+from cnnctl.training.step.trainer import Trainer
 
 
 def timer(job, settings, trainer_for=Trainer):

@@ -10,7 +10,7 @@ import pytest
 
 from cnnctl import Watcher
 from cnnctl.cli import main
-from cnnctl.training.checkpoint import read_checkpoint
+from cnnctl.training.storage.checkpoint import read_checkpoint
 
 CLASSES = ["=1+1", "<b>", "[red]"]
 STEPS = 7  # per epoch: 49 samples, so the last batch holds one

@@ -13,8 +13,8 @@ from typing import Any
 
 from cnnctl.api.arguments import PathLike
 from cnnctl.errors import InputError
-from cnnctl.training.checkpoint import Record, read_record
-from cnnctl.training.folder import RunFolder, checkpoint_of
+from cnnctl.training.storage.checkpoint import Record, read_record
+from cnnctl.training.storage.folder import RunFolder, checkpoint_of
 
 MOST_DETAILS = 4  # differences within one list; beyond that its variants are only numbered
 CONTENT = "data (content)"

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from cnnctl.installation import VERSION
 from cnnctl.job import job_schema
-from cnnctl.training.files import write_file
+from cnnctl.training.storage.files import write_file
 
 SCHEMA = f".cnnctl-{VERSION}.schema.json"
 MODELINE = f"# yaml-language-server: $schema=./{SCHEMA}\n"  # relative to the job, so that the folder may move

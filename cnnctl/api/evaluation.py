@@ -15,7 +15,7 @@ from cnnctl.data.samples import Array
 from cnnctl.errors import InputError
 from cnnctl.spec import unknown
 from cnnctl.tasks import Classification, MultiLabel, Scores, Task
-from cnnctl.training.tables import write_csv
+from cnnctl.training.storage.tables import write_csv
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from cnnctl.api.editors import MODELINE, write_schema
 from cnnctl.errors import InputError
 from cnnctl.installation import bundled, bundled_names
 from cnnctl.spec import unknown
-from cnnctl.training.files import write_file
+from cnnctl.training.storage.files import write_file
 
 FOLDER = bundled("jobs")
 CREDITS = "data/README.md"

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cnnctl.report.pictures import indexed_png
-from cnnctl.training.files import write_output
-from cnnctl.training.folder import empty_folder
+from cnnctl.training.storage.files import write_output
+from cnnctl.training.storage.folder import empty_folder
 
 MEASURES = ("mean", "std", "min", "max")
 SIDE = 1024  # pixels, that a picture of small maps is enlarged towards

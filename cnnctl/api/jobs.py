@@ -16,13 +16,13 @@ from cnnctl.layers import LayerSummary
 from cnnctl.report.batch import batch_picture
 from cnnctl.report.events import Events
 from cnnctl.report.page import render
-from cnnctl.training.blueprint import Blueprint
-from cnnctl.training.files import write_output
 from cnnctl.training.parallel.placement import one_share
 from cnnctl.training.parallel.running import run_on_workers
 from cnnctl.training.run import Run, prepare
-from cnnctl.training.timing import layer_seconds, step_seconds
-from cnnctl.training.trainer import Trainer
+from cnnctl.training.step.blueprint import Blueprint
+from cnnctl.training.step.timing import layer_seconds, step_seconds
+from cnnctl.training.step.trainer import Trainer
+from cnnctl.training.storage.files import write_output
 from cnnctl.training.tuning import settled
 from cnnctl.training.watcher import Watcher
 

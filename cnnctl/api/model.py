@@ -25,9 +25,9 @@ from cnnctl.layers import flatten
 from cnnctl.spec import unknown
 from cnnctl.tasks import Classification
 from cnnctl.tasks.base import Answer
-from cnnctl.training.checkpoint import read_checkpoint
-from cnnctl.training.folder import RunFolder, checkpoint_of
 from cnnctl.training.resuming import recorded_job, require_known
+from cnnctl.training.storage.checkpoint import read_checkpoint
+from cnnctl.training.storage.folder import RunFolder, checkpoint_of
 from cnnctl.training.trained import Trained
 
 SETTINGS = ("device", "precision", "threads", "memory.level", "memory.limit")  # that `load` takes

@@ -18,9 +18,9 @@ from cnnctl.errors import InputError
 from cnnctl.report.pictures import class_colours, indexed_png
 from cnnctl.tasks.base import Answer
 from cnnctl.tasks.segmentation import Segments
-from cnnctl.training.files import write_output
-from cnnctl.training.folder import empty_folder
-from cnnctl.training.tables import write_csv
+from cnnctl.training.storage.files import write_output
+from cnnctl.training.storage.folder import empty_folder
+from cnnctl.training.storage.tables import write_csv
 from cnnctl.training.trained import Trained
 
 

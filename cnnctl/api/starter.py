@@ -15,7 +15,7 @@ from cnnctl.api.recipes import job_text
 from cnnctl.data import survey
 from cnnctl.data.spec import KNOWN_NAMES
 from cnnctl.errors import InputError
-from cnnctl.training.files import write_file
+from cnnctl.training.storage.files import write_file
 
 SPLITS = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
 

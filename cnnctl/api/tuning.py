@@ -10,9 +10,9 @@ from cnnctl.compiler.search import Result
 from cnnctl.compiler.trials import Trial
 from cnnctl.graph.ops import Geometry
 from cnnctl.training import tuning
-from cnnctl.training.blueprint import Blueprint
 from cnnctl.training.parallel.placement import one_share
 from cnnctl.training.run import prepare
+from cnnctl.training.step.blueprint import Blueprint
 from cnnctl.training.watcher import Watcher
 
 PASSES = ("forward", "backward_data", "backward_filter")

@@ -9,7 +9,7 @@ from cnnctl.graph.dtypes import DType
 from cnnctl.graph.tensor import Tensor
 from cnnctl.job.zoo import zoo_entry, zoo_names
 from cnnctl.layers import INPUT, OUTPUT, build_network
-from cnnctl.training.feed import new_batch
+from cnnctl.training.step.feed import new_batch
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import TextIO
 
 from cnnctl.cli.text import duration, say, visible
 from cnnctl.cli.views import describe, headline
-from cnnctl.training.blueprint import Blueprint
+from cnnctl.training.step.blueprint import Blueprint
 from cnnctl.training.watcher import EpochMetrics, Status, Watcher
 
 LINE_SECONDS = 10  # between two lines of progress in a log

@@ -12,8 +12,8 @@ from cnnctl.layers.base import dimensions
 from cnnctl.tasks import Scores, Task
 from cnnctl.tasks.base import Answer
 from cnnctl.tasks.scoring import shown
-from cnnctl.training.blueprint import Blueprint
-from cnnctl.training.folder import RunFolder
+from cnnctl.training.step.blueprint import Blueprint
+from cnnctl.training.storage.folder import RunFolder
 
 
 def describe(blueprint: Blueprint) -> str:

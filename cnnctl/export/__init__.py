@@ -10,8 +10,8 @@ import numpy as np
 
 from cnnctl.errors import InputError
 from cnnctl.installation import needs_extra
-from cnnctl.training.checkpoint import Checkpoint
-from cnnctl.training.files import write_file
+from cnnctl.training.storage.checkpoint import Checkpoint
+from cnnctl.training.storage.files import write_file
 
 
 def _safetensors(checkpoint: Checkpoint) -> bytes:

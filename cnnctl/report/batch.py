@@ -20,7 +20,7 @@ from cnnctl.job import Job
 from cnnctl.report.pictures import contact_sheet, overlaid
 from cnnctl.tasks import Classification
 from cnnctl.training.course import epoch_orders
-from cnnctl.training.feed import new_batch
+from cnnctl.training.step.feed import new_batch
 
 MOST_ROWS, MOST_PIXELS = 24, 2**20
 

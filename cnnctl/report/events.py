@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from cnnctl.installation import needs_extra
-from cnnctl.training.blueprint import Blueprint
-from cnnctl.training.folder import RunFolder
+from cnnctl.training.step.blueprint import Blueprint
+from cnnctl.training.storage.folder import RunFolder
 from cnnctl.training.watcher import EpochMetrics, Status, Watcher
 
 

@@ -10,8 +10,8 @@ from cnnctl.job import dump_job
 from cnnctl.report.charts import charts_of
 from cnnctl.report.findings import findings_of
 from cnnctl.tasks.scoring import Batch, is_share, rounded, shown
-from cnnctl.training.blueprint import Blueprint
 from cnnctl.training.run import Run
+from cnnctl.training.step.blueprint import Blueprint
 
 
 def render(run: Run, blueprint: Blueprint, outputs: Iterable[Batch]) -> bytes:

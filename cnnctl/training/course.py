@@ -11,7 +11,7 @@ from cnnctl.data import Data
 from cnnctl.errors import InputError
 from cnnctl.job import Job
 from cnnctl.job.train import TrainSpec
-from cnnctl.training.checkpoint import Progress
+from cnnctl.training.storage.checkpoint import Progress
 
 
 def epoch_orders(job: Job, data: Data, first: int, count: int) -> NDArray[np.int32]:

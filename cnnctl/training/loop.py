@@ -14,14 +14,14 @@ from numpy.typing import NDArray
 
 from cnnctl.errors import RunError
 from cnnctl.tasks.scoring import Batch
-from cnnctl.training.checkpoint import Checkpoint, Progress, Record
 from cnnctl.training.course import after_epoch, ending, epoch_orders, learning_rates, seconds_allowed
-from cnnctl.training.folder import RunFolder
-from cnnctl.training.saver import Deferred, Saver
 from cnnctl.training.signals import Interrupted, on_stop_signal
 from cnnctl.training.sprint import Sprint, epochs_per_call
-from cnnctl.training.timing import steps_per_round
-from cnnctl.training.trainer import Snapshot, Trainer
+from cnnctl.training.step.timing import steps_per_round
+from cnnctl.training.step.trainer import Snapshot, Trainer
+from cnnctl.training.storage.checkpoint import Checkpoint, Progress, Record
+from cnnctl.training.storage.folder import RunFolder
+from cnnctl.training.storage.saver import Deferred, Saver
 from cnnctl.training.watcher import EpochMetrics, Status, Watcher
 
 LARGE_STATE_BYTES = 2**28  # beyond which training waits for the disk, rather than let copies pile up

@@ -13,9 +13,9 @@ from cnnctl.job import Job
 from cnnctl.job.zoo import zoo_entry
 from cnnctl.layers import Network, flatten
 from cnnctl.layers.linear import Conv
-from cnnctl.training.checkpoint import Arrays, Weights, read_weights
-from cnnctl.training.folder import checkpoint_of
 from cnnctl.training.hub import CONFIG, WEIGHTS, fetch, read_config
+from cnnctl.training.storage.checkpoint import Arrays, Weights, read_weights
+from cnnctl.training.storage.folder import checkpoint_of
 from cnnctl.training.watcher import Watcher
 
 IMAGENET_CLASSES = 1000

@@ -10,12 +10,12 @@ from typing import Any
 from cnnctl.compiler.choices import Choices
 from cnnctl.errors import InputError
 from cnnctl.job import Job, parse_job
-from cnnctl.training.algorithms import AlgorithmRecord
-from cnnctl.training.blueprint import Blueprint
-from cnnctl.training.checkpoint import Checkpoint, Damaged, Progress, Record, read_checkpoint
 from cnnctl.training.course import ending, learning_rates
-from cnnctl.training.files import write_file
-from cnnctl.training.folder import RunFolder
+from cnnctl.training.step.algorithms import AlgorithmRecord
+from cnnctl.training.step.blueprint import Blueprint
+from cnnctl.training.storage.checkpoint import Checkpoint, Damaged, Progress, Record, read_checkpoint
+from cnnctl.training.storage.files import write_file
+from cnnctl.training.storage.folder import RunFolder
 
 Note = Callable[[str], None]
 

@@ -13,12 +13,7 @@ from cnnctl.data import Samples, Signature, SplitRow, download, load_data
 from cnnctl.errors import RunError
 from cnnctl.job import Job, dump_job
 from cnnctl.tasks.scoring import Batch
-from cnnctl.training.algorithms import AlgorithmRecord
-from cnnctl.training.blueprint import Blueprint, backend_for
-from cnnctl.training.checkpoint import Arrays, Checkpoint, Progress, Record, read_checkpoint
 from cnnctl.training.course import ending, require_validation
-from cnnctl.training.files import write_file, writing
-from cnnctl.training.folder import RunFolder, claim
 from cnnctl.training.loop import Loop
 from cnnctl.training.pretrained import expected_by, match, read_pretrained
 from cnnctl.training.resuming import (
@@ -28,8 +23,13 @@ from cnnctl.training.resuming import (
     require_same_job,
     resumption_notes,
 )
-from cnnctl.training.tables import csv_bytes
-from cnnctl.training.trainer import Trainer
+from cnnctl.training.step.algorithms import AlgorithmRecord
+from cnnctl.training.step.blueprint import Blueprint, backend_for
+from cnnctl.training.step.trainer import Trainer
+from cnnctl.training.storage.checkpoint import Arrays, Checkpoint, Progress, Record, read_checkpoint
+from cnnctl.training.storage.files import write_file, writing
+from cnnctl.training.storage.folder import RunFolder, claim
+from cnnctl.training.storage.tables import csv_bytes
 from cnnctl.training.tuning import settled
 from cnnctl.training.watcher import EpochMetrics, Watcher
 

@@ -23,10 +23,10 @@ from cnnctl.graph.ops import Map, Store
 from cnnctl.graph.tensor import Tensor
 from cnnctl.tasks import Outputs
 from cnnctl.tasks.scoring import Batch
-from cnnctl.training.blueprint import Blueprint
 from cnnctl.training.course import epoch_orders, learning_rates
 from cnnctl.training.journal import Journal, Lines, on_line
-from cnnctl.training.trainer import Snapshot, Trainer
+from cnnctl.training.step.blueprint import Blueprint
+from cnnctl.training.step.trainer import Snapshot, Trainer
 
 FEWEST_EPOCHS, MOST_EPOCHS = 32, 128  # in one call
 MOST_FLOPS = 10**9  # of the forward passes in one call, which keeps it short

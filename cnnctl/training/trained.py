@@ -17,9 +17,9 @@ from cnnctl.errors import InputError
 from cnnctl.graph.ops import pruned
 from cnnctl.job import Job
 from cnnctl.tasks.scoring import Batch
-from cnnctl.training.blueprint import Shortage, backend_for, plan_inference, precision_for
-from cnnctl.training.checkpoint import Arrays, Record
-from cnnctl.training.inference import Inference, Predictor
+from cnnctl.training.step.blueprint import Shortage, backend_for, plan_inference, precision_for
+from cnnctl.training.step.inference import Inference, Predictor
+from cnnctl.training.storage.checkpoint import Arrays, Record
 
 MOST_IMAGES, MOST_TABLE_ROWS = 64, 1024  # in a batch
 T = TypeVar("T")

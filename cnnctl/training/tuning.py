@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from cnnctl.backends.base import Executable
 from cnnctl.compiler.choices import Choices
 from cnnctl.compiler.search import Result, search
-from cnnctl.training.blueprint import Blueprint
-from cnnctl.training.checkpoint import Arrays
-from cnnctl.training.timing import steps_per_round, time_steps
-from cnnctl.training.trainer import Trainer
+from cnnctl.training.step.blueprint import Blueprint
+from cnnctl.training.step.timing import steps_per_round, time_steps
+from cnnctl.training.step.trainer import Trainer
+from cnnctl.training.storage.checkpoint import Arrays
 from cnnctl.training.watcher import Watcher
 
 BRIEF_SECONDS = 5  # the budget of the search that an untuned run makes, where rules are poor

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from cnnctl.training.blueprint import Blueprint
+    from cnnctl.training.step.blueprint import Blueprint
 
 EpochMetrics = dict[str, float | None]  # a line of metrics.jsonl
 

@@ -19,9 +19,9 @@ from cnnctl.kernels.c import HALVES
 from cnnctl.kernels.dialects import CUDA
 from cnnctl.kernels.gpu.recipe import Limits
 from cnnctl.kernels.gpu.tiles import TENSOR_TILES
-from cnnctl.training.blueprint import Blueprint
-from cnnctl.training.synthetic import random_data
+from cnnctl.training.step.blueprint import Blueprint
 from tests.backends import cases
+from tests.synthetic import random_data
 
 nvrtc = pytest.importorskip("cnnctl.backends.cuda.nvrtc")
 on_a_card = pytest.mark.parametrize("gpu", ["cuda"], indirect=True)

@@ -15,9 +15,9 @@ from cnnctl.graph.ops import Conv, Geometry, Map, Store
 from cnnctl.graph.tensor import Tensor
 from cnnctl.job import parse_job
 from cnnctl.kernels.gpu.transposing import Transposing, Transposition
-from cnnctl.training.blueprint import Blueprint, backend_for
-from cnnctl.training.synthetic import random_data, synthetic_trainer
+from cnnctl.training.step.blueprint import Blueprint, backend_for
 from tests.backends import cases
+from tests.synthetic import random_data, synthetic_trainer
 
 
 def pairs(low, high):

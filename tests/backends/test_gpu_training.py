@@ -5,9 +5,9 @@ import pytest
 
 import cnnctl
 from cnnctl.compiler import masks
-from cnnctl.training.checkpoint import read_checkpoint
-from cnnctl.training.synthetic import random_data, synthetic_trainer
+from cnnctl.training.storage.checkpoint import read_checkpoint
 from tests.runs import STEPS, Stopper, outcome, write_job
+from tests.synthetic import random_data, synthetic_trainer
 
 
 def train(job, folder, *overrides, **settings):

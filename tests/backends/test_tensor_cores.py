@@ -13,10 +13,10 @@ from cnnctl.graph.ops import Geometry
 from cnnctl.job import parse_job
 from cnnctl.kernels.gpu.tensor_cores import TensorTile
 from cnnctl.training import tuning
-from cnnctl.training.blueprint import Blueprint, backend_for
-from cnnctl.training.synthetic import random_data
+from cnnctl.training.step.blueprint import Blueprint, backend_for
 from cnnctl.training.watcher import Watcher
 from tests.backends import cases
+from tests.synthetic import random_data
 
 BF16 = DType.bfloat16
 CASES = {

@@ -47,7 +47,7 @@ def test_check(job, cli):
 
 
 def test_bench(job, cli, monkeypatch):
-    monkeypatch.setattr("cnnctl.training.timing.ROUND_SECONDS", 0.001)
+    monkeypatch.setattr("cnnctl.training.step.timing.ROUND_SECONDS", 0.001)
     result = as_json(cli, "bench", job)
     assert result["images_per_second"] == pytest.approx(8000 / result["step_ms"])
     assert {"stem", "head", "update"} <= {layer["layer"] for layer in result["layers"]}

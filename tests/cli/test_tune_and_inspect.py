@@ -9,7 +9,7 @@ from PIL import Image
 import cnnctl
 from cnnctl.backends.base import Algorithm
 from cnnctl.backends.reference import ReferenceBackend
-from cnnctl.training.checkpoint import read_checkpoint
+from cnnctl.training.storage.checkpoint import read_checkpoint
 from tests.runs import JOB, Notes, Stopper, outcome
 
 KEYS = {"layer", "pass", "algo", "status", "time_ms", "memory", "determinism", "math_type", "chosen"}

@@ -17,9 +17,9 @@ from cnnctl.graph.ops import Geometry
 from cnnctl.graph.tensor import Tensor
 from cnnctl.job import parse_job
 from cnnctl.job.zoo import zoo_entry
-from cnnctl.training.blueprint import Blueprint, backend_for
-from cnnctl.training.synthetic import random_data
-from cnnctl.training.trainer import Trainer
+from cnnctl.training.step.blueprint import Blueprint, backend_for
+from cnnctl.training.step.trainer import Trainer
+from tests.synthetic import random_data
 
 GUARD = 256
 

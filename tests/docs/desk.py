@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 from safetensors.numpy import save_file
 
-from cnnctl.training.synthetic import random_data, synthetic_trainer
+from tests.synthetic import random_data, synthetic_trainer
 from tests.docs.pages import ROOT
 
 JOB = """\

@@ -5,9 +5,9 @@ import torch
 from cnnctl.graph.builder import Graph, Precision
 from cnnctl.graph.dtypes import DType
 from cnnctl.optim import SGD, Optimizer
-from cnnctl.training.synthetic import random_data, synthetic_trainer
 from tests.layers.harness import DEVICES, compiled, state
 from tests.peer import OPTIMIZERS
+from tests.synthetic import random_data, synthetic_trainer
 
 SETTINGS = {
     "sgd": [{"momentum": 0.9, "nesterov": True, "weight_decay": 0.1}, {"momentum": 0.8, "dampening": 0.3}],

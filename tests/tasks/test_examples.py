@@ -11,7 +11,7 @@ from cnnctl.job import load_job
 from cnnctl.job.zoo import zoo_entry, zoo_names
 from cnnctl.layers.wiring import transformed
 from cnnctl.tasks import Task
-from cnnctl.training.synthetic import random_data, synthetic_trainer
+from tests.synthetic import random_data, synthetic_trainer
 
 JOBS = Path(__file__).parents[2] / "jobs"
 SMALL = ["device=reference", "precision=float32", "train.epochs=1", "train.batch_size=8"]

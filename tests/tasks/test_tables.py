@@ -8,7 +8,7 @@ import pytest
 import cnnctl
 from cnnctl import InputError
 from cnnctl.layers import Pointwise
-from cnnctl.training.checkpoint import read_checkpoint
+from cnnctl.training.storage.checkpoint import read_checkpoint
 from tests.runs import Notes, outcome
 
 pytestmark = pytest.mark.usefixtures("job")

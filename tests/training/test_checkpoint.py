@@ -8,7 +8,7 @@ import pytest
 
 import cnnctl
 from cnnctl import InputError
-from cnnctl.training.checkpoint import Checkpoint, Damaged, read_checkpoint, read_weights
+from cnnctl.training.storage.checkpoint import Checkpoint, Damaged, read_checkpoint, read_weights
 
 # A run that was stopped in its second epoch. These files are never regenerated.
 FORMAT_1 = Path(__file__).parent / "format_1"
@@ -53,7 +53,7 @@ def test_any_damage_is_named(tmp_path):
 def test_a_later_format_asks_for_an_upgrade(tmp_path, monkeypatch):
     checkpoint = read_checkpoint(CHECKPOINT)
     with monkeypatch.context() as patch:
-        patch.setattr("cnnctl.training.checkpoint.FORMAT", 2)
+        patch.setattr("cnnctl.training.storage.checkpoint.FORMAT", 2)
         (tmp_path / "later").write_bytes(b"".join(Checkpoint(checkpoint.record, checkpoint.tensors).pieces()))
     with pytest.raises(InputError, match=r"format 2, .* Upgrade"):
         read_checkpoint(tmp_path / "later")

@@ -4,7 +4,7 @@ from safetensors.numpy import load_file, save_file
 
 import cnnctl
 from cnnctl import InputError
-from cnnctl.training.checkpoint import read_checkpoint
+from cnnctl.training.storage.checkpoint import read_checkpoint
 from tests.runs import Notes, write_data
 
 

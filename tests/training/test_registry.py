@@ -8,7 +8,7 @@ from cnnctl import Watcher
 from cnnctl.job import parse_job
 from cnnctl.layers import Layer, Loss, flatten
 from cnnctl.training.run import prepare
-from cnnctl.training.trainer import Trainer
+from cnnctl.training.step.trainer import Trainer
 from tests.peer import Peer, peer_loss, peer_optimizer
 
 ROWS, RATE = 5, 0.05

@@ -6,8 +6,8 @@ import pytest
 
 import cnnctl
 from cnnctl import InputError, Interrupted
-from cnnctl.training.checkpoint import read_checkpoint
 from cnnctl.training.signals import STOP_SIGNALS
+from cnnctl.training.storage.checkpoint import read_checkpoint
 from tests.runs import CLASSES, STEPS, Notes, Stopper, files, outcome, write_data, write_job
 
 STEP_BY_STEP = "train.checkpoint_every=1e-9"

@@ -15,11 +15,11 @@ from cnnctl import InputError, RunError, Watcher
 from cnnctl.backends.reference import ReferenceBackend
 from cnnctl.graph.dtypes import DType
 from cnnctl.job.train import TrainSpec
-from cnnctl.training import saver
-from cnnctl.training.checkpoint import Progress, read_checkpoint
 from cnnctl.training.course import after_epoch, ending
-from cnnctl.training.folder import claim
-from cnnctl.training.trainer import Trainer
+from cnnctl.training.step.trainer import Trainer
+from cnnctl.training.storage import saver
+from cnnctl.training.storage.checkpoint import Progress, read_checkpoint
+from cnnctl.training.storage.folder import claim
 from tests.runs import CLASSES, STEPS, Notes, files, outcome, write_data
 
 

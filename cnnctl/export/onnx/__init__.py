@@ -23,8 +23,8 @@ from cnnctl.installation import VERSION
 from cnnctl.job import Job
 from cnnctl.layers import INPUT, OUTPUT
 from cnnctl.tasks import Task
-from cnnctl.training.checkpoint import Arrays, Checkpoint
 from cnnctl.training.resuming import recorded_job
+from cnnctl.training.storage.checkpoint import Arrays, Checkpoint
 
 OPSET, IR_VERSION = 17, 8  # the oldest with LayerNormalization, so that old runtimes open the file too
 MAX_BYTES = 2**31 - 2**24  # of weights: protobuf's limit, less room for the nodes

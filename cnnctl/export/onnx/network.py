@@ -13,8 +13,8 @@ from cnnctl.graph.ops import Op
 from cnnctl.graph.tensor import Tensor
 from cnnctl.layers import Layer, build_network, resolve
 from cnnctl.layers.wiring import output_layers, refusal
-from cnnctl.training.checkpoint import Arrays
-from cnnctl.training.feed import new_batch
+from cnnctl.training.step.feed import new_batch
+from cnnctl.training.storage.checkpoint import Arrays
 
 ROWS = 2  # with one, a formula would not show whether it mixes samples
 

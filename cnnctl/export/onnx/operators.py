@@ -10,7 +10,7 @@ import numpy as np
 
 from cnnctl.export.onnx.nodes import Nodes
 from cnnctl.layers import Learned, linear, norms, pooling, resampling
-from cnnctl.training.checkpoint import Arrays
+from cnnctl.training.storage.checkpoint import Arrays
 
 
 class Value(NamedTuple):

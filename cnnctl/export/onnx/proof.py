@@ -10,7 +10,7 @@ from cnnctl.data.preprocessing import WHITE
 from cnnctl.data.samples import Array
 from cnnctl.errors import RunError
 from cnnctl.job import Job
-from cnnctl.training.checkpoint import Checkpoint
+from cnnctl.training.storage.checkpoint import Checkpoint
 from cnnctl.training.trained import Trained
 
 TOLERANCE = 1e-3  # as a share of the largest output, or of 1

@@ -21,8 +21,8 @@ import psutil
 
 from cnnctl.errors import InputError, RunError
 from cnnctl.installation import install_command
-from cnnctl.training.blueprint import Blueprint
 from cnnctl.training.parallel.remote import START_SECONDS, TICK_SECONDS, Command, Reply
+from cnnctl.training.step.blueprint import Blueprint
 
 GRACE_SECONDS = 5  # for workers to leave by themselves
 KEY = "CNNCTL_LEADER_KEY"  # in the environment, as other users can read a command line

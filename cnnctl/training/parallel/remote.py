@@ -14,9 +14,9 @@ from cnnctl.compiler.runtime import Runtime
 from cnnctl.data import Samples
 from cnnctl.errors import InputError
 from cnnctl.graph.tensor import Shape, Tensor
-from cnnctl.training.blueprint import Blueprint
-from cnnctl.training.inference import Predictor
-from cnnctl.training.trainer import Trainer
+from cnnctl.training.step.blueprint import Blueprint
+from cnnctl.training.step.inference import Predictor
+from cnnctl.training.step.trainer import Trainer
 
 START_SECONDS = 3600  # for all workers to read their data and compile
 TICK_SECONDS = 0.25  # in which waits are counted

@@ -11,10 +11,10 @@ from numpy.typing import ArrayLike, NDArray
 from cnnctl.compiler.plan import Program, plan
 from cnnctl.compiler.runtime import Runtime
 from cnnctl.graph.tensor import Tensor
-from cnnctl.training.blueprint import Blueprint
-from cnnctl.training.inference import Predictor
 from cnnctl.training.parallel.crew import Crew
 from cnnctl.training.parallel.linking import linker_for
+from cnnctl.training.step.blueprint import Blueprint
+from cnnctl.training.step.inference import Predictor
 
 
 class Replica(ABC):

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from cnnctl.errors import InputError
 from cnnctl.job import Job
-from cnnctl.training.blueprint import Blueprint
 from cnnctl.training.parallel.launching import Launcher, require_mpi4py
 from cnnctl.training.parallel.placement import Seat, allotted, with_workers
 from cnnctl.training.parallel.remote import Command, Reply, Workers
 from cnnctl.training.run import Reporter, Run, run_job
 from cnnctl.training.signals import on_stop_signal
+from cnnctl.training.step.blueprint import Blueprint
 from cnnctl.training.watcher import Watcher
 
 

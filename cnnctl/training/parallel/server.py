@@ -19,10 +19,10 @@ from cnnctl.backends.cpu import CpuBackend
 from cnnctl.compiler.plan import plan
 from cnnctl.compiler.runtime import Runtime
 from cnnctl.graph.tensor import Tensor
-from cnnctl.training.blueprint import Blueprint
 from cnnctl.training.parallel.crew import Crew
 from cnnctl.training.parallel.replicas import Replica
-from cnnctl.training.step import Step
+from cnnctl.training.step.blueprint import Blueprint
+from cnnctl.training.step.program import Step
 
 
 class Post(NamedTuple):

@@ -15,12 +15,12 @@ from cnnctl.errors import InputError
 from cnnctl.graph.tensor import Tensor
 from cnnctl.installation import VERSION
 from cnnctl.job import Job
-from cnnctl.training.blueprint import Blueprint
 from cnnctl.training.parallel.crew import Crew
 from cnnctl.training.parallel.remote import Command, Place, Reply
 from cnnctl.training.parallel.replicas import PeriodicReplica, Replica, SyncReplica
 from cnnctl.training.parallel.server import AsyncReplica
 from cnnctl.training.run import prepare
+from cnnctl.training.step.blueprint import Blueprint
 from cnnctl.training.watcher import Watcher
 
 REPLICAS: dict[str, type[Replica]] = {"sync": SyncReplica, "periodic": PeriodicReplica, "async": AsyncReplica}

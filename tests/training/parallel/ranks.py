@@ -8,9 +8,9 @@ from pathlib import Path
 
 import cnnctl
 from cnnctl.backends.host import HostBackend
-from cnnctl.training.parallel import sharing
 from cnnctl.training.parallel.server import AsyncReplica
 from cnnctl.training.signals import Interrupted
+from cnnctl.training.step import sharing
 from tests.runs import Stopper
 
 sharing.SMALLEST_BUCKET = 128  # so that a tiny network has several

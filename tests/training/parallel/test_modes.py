@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import cnnctl
-from cnnctl.training.checkpoint import read_checkpoint
+from cnnctl.training.storage.checkpoint import read_checkpoint
 from tests.runs import Notes, outcome, write_data
 
 # 49 samples: ten steps, whose batches of 11 and 5 divide evenly among no number of workers, and leave

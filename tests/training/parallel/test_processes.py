@@ -14,9 +14,9 @@ import cnnctl
 from cnnctl import Watcher
 from cnnctl.errors import InputError, RunError
 from cnnctl.job import load_job
-from cnnctl.training.checkpoint import read_checkpoint
 from cnnctl.training.parallel import placement
 from cnnctl.training.signals import Interrupted
+from cnnctl.training.storage.checkpoint import read_checkpoint
 from tests.runs import start, write_data
 
 TWO = ["device=reference", "parallel.workers=2", "train.epochs=100000"]

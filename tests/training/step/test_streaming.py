@@ -4,9 +4,9 @@ import pytest
 import cnnctl
 from cnnctl.backends.base import Backend
 from cnnctl.backends.host import HostBackend
-from cnnctl.training import timing
-from cnnctl.training.synthetic import random_data, synthetic_trainer
+from cnnctl.training.step import timing
 from tests.runs import outcome
+from tests.synthetic import random_data, synthetic_trainer
 
 PATCHES = """\
 device: reference

@@ -12,10 +12,10 @@ from numpy.typing import ArrayLike, NDArray
 
 from cnnctl.compiler.plan import Plan
 from cnnctl.compiler.runtime import Runtime
-from cnnctl.training.blueprint import Blueprint
-from cnnctl.training.checkpoint import LOSS_SCALE, Arrays
-from cnnctl.training.inference import Predictor
-from cnnctl.training.parameters import Segments, first_values
+from cnnctl.training.step.blueprint import Blueprint
+from cnnctl.training.step.inference import Predictor
+from cnnctl.training.step.parameters import Segments, first_values
+from cnnctl.training.storage.checkpoint import LOSS_SCALE, Arrays
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from cnnctl.data import Data, Preprocessing, Samples, Signature
 from cnnctl.job import parse_job
 from cnnctl.layers import INPUT, OUTPUT
 from cnnctl.tasks import Task
-from cnnctl.training.blueprint import Blueprint, backend_for
-from cnnctl.training.trainer import Trainer
+from cnnctl.training.step.blueprint import Blueprint, backend_for
+from cnnctl.training.step.trainer import Trainer
 
 
 def random_data(shape: Sequence[int], classes: int, count: int, masks: bool = False) -> Data:

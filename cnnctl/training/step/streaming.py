@@ -12,7 +12,7 @@ from cnnctl.compiler.runtime import Runtime
 from cnnctl.graph.dtypes import DType
 from cnnctl.graph.expr import Expr
 from cnnctl.graph.tensor import Tensor
-from cnnctl.training.feed import Feed
+from cnnctl.training.step.feed import Feed
 
 SLOTS = 2  # one batch is read while the next is written
 

@@ -26,11 +26,11 @@ from cnnctl.graph.tensor import Tensor
 from cnnctl.job import Job
 from cnnctl.layers import Loss, Network, build_network, flatten
 from cnnctl.layers.norms import BatchNorm
-from cnnctl.training.feed import Batching, Feed, per_share
-from cnnctl.training.parallel.sharing import Sharing
-from cnnctl.training.parameters import tensors_by_name
-from cnnctl.training.streaming import SLOTS, Stream, Streaming
-from cnnctl.training.update import State, record_update
+from cnnctl.training.step.feed import Batching, Feed, per_share
+from cnnctl.training.step.parameters import tensors_by_name
+from cnnctl.training.step.sharing import Sharing
+from cnnctl.training.step.streaming import SLOTS, Stream, Streaming
+from cnnctl.training.step.update import State, record_update
 
 
 def whole_batch_norm(job: Job) -> str | None:

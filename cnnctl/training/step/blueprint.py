@@ -15,9 +15,9 @@ from cnnctl.errors import InputError
 from cnnctl.graph.builder import Precision
 from cnnctl.graph.dtypes import DType
 from cnnctl.job import Job, MemorySpec
-from cnnctl.training.algorithms import choices_for, chooser_for, problems_of
-from cnnctl.training.inference import Inference
-from cnnctl.training.step import Step, whole_batch_norm
+from cnnctl.training.step.algorithms import choices_for, chooser_for, problems_of
+from cnnctl.training.step.inference import Inference
+from cnnctl.training.step.program import Step, whole_batch_norm
 
 USABLE = 0.85  # of the free memory, when level 3 must fit into it: checkpoints and other programs need some
 

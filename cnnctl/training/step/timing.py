@@ -7,7 +7,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from cnnctl.training.trainer import Trainer
+from cnnctl.training.step.trainer import Trainer
 
 ROUND_SECONDS = 0.2  # as long as training runs between two looks at the device
 

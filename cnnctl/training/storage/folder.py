@@ -12,8 +12,8 @@ from pathlib import Path
 import filelock
 
 from cnnctl.errors import InputError
-from cnnctl.training.checkpoint import Checkpoint, Damaged, read_checkpoint
-from cnnctl.training.files import write_file, writing
+from cnnctl.training.storage.checkpoint import Checkpoint, Damaged, read_checkpoint
+from cnnctl.training.storage.files import write_file, writing
 
 JOB_HEADER = "# The job of this run, with every setting written out by cnnctl.\n"
 

@@ -20,8 +20,8 @@ from cnnctl.job import Job
 from cnnctl.layers import build_network
 from cnnctl.tasks import Outputs
 from cnnctl.tasks.scoring import Batch
-from cnnctl.training.feed import new_batch
-from cnnctl.training.parameters import all_segments, tensors_by_name
+from cnnctl.training.step.feed import new_batch
+from cnnctl.training.step.parameters import all_segments, tensors_by_name
 
 Results = tuple[Tensor, ...]  # of an output: its values, its losses and, if it has any, their shares
 

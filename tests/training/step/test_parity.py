@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from cnnctl.training.course import epoch_orders, learning_rates
-from cnnctl.training.synthetic import random_data, synthetic_trainer
 from tests.peer import Peer, peer_loss, peer_optimizer
+from tests.synthetic import random_data, synthetic_trainer
 
 SAMPLES, BATCH, STEPS = 27, 6, 5  # each of two epochs ends on a batch of three
 HEAD = {"type": "dense", "units": "classes"}

@@ -7,9 +7,9 @@ import torch
 from cnnctl.backends.reference import ReferenceBackend
 from cnnctl.job import parse_job
 from cnnctl.layers import OUTPUT
-from cnnctl.training.synthetic import random_data, synthetic_trainer
 from tests.peer import Peer
-from tests.training.test_parity import BATCH, HEAD, NESTEROV, PeerRun
+from tests.synthetic import random_data, synthetic_trainer
+from tests.training.step.test_parity import BATCH, HEAD, NESTEROV, PeerRun
 
 ACTIVATIONS = ("relu", "relu6", "silu", "gelu", "tanh", "softmax", "prelu", "scale", "global_avg_pool")
 # The norm of equal values would magnify rounding, and end right on ReLU's kink.

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from cnnctl.training.files import write_output
+from cnnctl.training.storage.files import write_output
 
 FORMULA = re.compile(r"(?![+-]\d+\Z) *[=+\-@\t\r\n]")  # a signed whole number is harmless
 

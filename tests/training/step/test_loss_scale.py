@@ -3,9 +3,9 @@ import pytest
 import torch
 
 import cnnctl
-from cnnctl.training import loss_scale
-from cnnctl.training.synthetic import random_data, synthetic_trainer
+from cnnctl.training.step import loss_scale
 from tests.runs import STEPS, Notes, Stopper, outcome
+from tests.synthetic import random_data, synthetic_trainer
 
 DATA = random_data((6, 6, 3), 3, 16)
 ROWS = np.arange(8)

@@ -16,7 +16,7 @@ from cnnctl.graph.dtypes import DType
 from cnnctl.graph.tensor import Shape, Tensor
 from cnnctl.kernels.sizes import round_up
 from cnnctl.layers import Network, Parameter
-from cnnctl.training.checkpoint import Arrays
+from cnnctl.training.storage.checkpoint import Arrays
 
 ALIGNMENT = 16  # elements, so at least 64 bytes
 

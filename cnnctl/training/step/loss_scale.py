@@ -18,7 +18,7 @@ from cnnctl.graph.tensor import Tensor
 from cnnctl.layers import Parameter
 from cnnctl.layers.initializers import Constant
 from cnnctl.layers.parameters import Layout
-from cnnctl.training.parameters import Segments, first_values
+from cnnctl.training.step.parameters import Segments, first_values
 
 FIRST, LARGEST = 2.0**16, 2.0**30
 CLEAN_STEPS = 2000  # in a row, after which the scale doubles

@@ -17,9 +17,9 @@ from cnnctl.graph.ops import Exchange, Map, Op, Store
 from cnnctl.graph.tensor import Tensor
 from cnnctl.job import Job
 from cnnctl.kernels.language import bitcast
-from cnnctl.training.feed import Feed
-from cnnctl.training.parameters import ALIGNMENT, Group
-from cnnctl.training.update import Portion, State, needs_squares
+from cnnctl.training.step.feed import Feed
+from cnnctl.training.step.parameters import ALIGNMENT, Group
+from cnnctl.training.step.update import Portion, State, needs_squares
 
 MOST_BUCKETS = 8
 SMALLEST_BUCKET = 2**16  # elements

@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from cnnctl import InputError, RunError
-from cnnctl.training import files
-from cnnctl.training.folder import RunFolder
+from cnnctl.training.storage import files
+from cnnctl.training.storage.folder import RunFolder
 
 
 @pytest.mark.parametrize("refusals", [3, 1000])

@@ -12,10 +12,10 @@ from cnnctl.graph.tensor import Tensor
 from cnnctl.job import Job
 from cnnctl.layers import Network
 from cnnctl.optim import MatrixOptimizer, Optimizer
-from cnnctl.training.checkpoint import LOSS_SCALE, TRAINING
-from cnnctl.training.feed import Feed
-from cnnctl.training.loss_scale import LossScale
-from cnnctl.training.parameters import Group, Segments, all_segments, groups, trained_parameters
+from cnnctl.training.step.feed import Feed
+from cnnctl.training.step.loss_scale import LossScale
+from cnnctl.training.step.parameters import Group, Segments, all_segments, groups, trained_parameters
+from cnnctl.training.storage.checkpoint import LOSS_SCALE, TRAINING
 
 
 class State:

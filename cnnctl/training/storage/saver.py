@@ -10,9 +10,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Self
 
-from cnnctl.training.checkpoint import Checkpoint
-from cnnctl.training.files import append_to_file, write_file
-from cnnctl.training.folder import RunFolder
+from cnnctl.training.storage.checkpoint import Checkpoint
+from cnnctl.training.storage.files import append_to_file, write_file
+from cnnctl.training.storage.folder import RunFolder
 
 Deferred = Callable[[], Checkpoint]  # called on the saver's thread
 
