@@ -65,10 +65,23 @@ class MultiLabel(Task):
         return self
 
     def fitted(self, annotation: Annotation) -> Self:
-        classes = self.classes or annotation.flags(self.separators).names
+        classes = self.classes or self._found(annotation)
         if not classes:
             raise InputError(f"{annotation.origin}: no sample has any class. Check data.label.")
         return self.model_copy(update={"classes": classes})
+
+    def _found(self, annotation: Annotation) -> tuple[str, ...]:
+        """If spaces part the names and the job does not say so, each combination would become a class."""
+        names, values = (flags := annotation.flags(self.separators)).names, flags.values
+        known = set(names)
+        doubtful = [at for at, name in enumerate(names) if " " in name and not known.isdisjoint(name.split())]
+        if doubtful and self.separators == SEPARATORS and values.sum(axis=1).max() < 2:
+            place, name = annotation.place(int(values[:, doubtful[0]].argmax())), names[doubtful[0]]
+            raise InputError(
+                f"{place}: is {name!r} one class or several? Say what parts the names in a cell, as in "
+                "task: {type: multi_label, separators: ' '} or separators: ';'."
+            )
+        return names
 
     def stored(self, annotation: Annotation) -> Array:
         flags = annotation.flags(self.separators).matched(self.classes)

@@ -137,10 +137,9 @@ def resumption_notes(record: Record, blueprint: Blueprint) -> Iterator[str]:
         places = (progress.epoch * steps + progress.batch, job.train.epochs * steps - 1)
         now, last = (learning_rates(job, steps, place, 1)[0] for place in places)
         was = learning_rates(before, steps, max(places[0] - 1, 0), 1)[0]
-        yield (
-            f"The schedule now spans {job.train.epochs} epochs, not {before.train.epochs}: "
-            f"the learning rate moves from {was:.3g} to {now:.3g}, and ends at {last:.3g}."
-        )
+        spans = f"The schedule now spans {job.train.epochs} epochs, not {before.train.epochs}"
+        moves = f": the learning rate moves from {was:.3g} to {now:.3g}, and ends at {last:.3g}."
+        yield spans + ("." if was == now == last else moves)
 
 
 def _dumped(job: Job) -> dict[str, Any]:

@@ -96,8 +96,7 @@ def run_job(
 ) -> Run:
     """The folder is made only once the job is known to be sound."""
     earlier = _earlier_record(RunFolder(out), job, resume) if out else None
-    signature = earlier.signature if earlier and job.model.weights else None
-    fingerprint = earlier.data_fingerprint if earlier else None
+    signature, fingerprint = (earlier.signature, earlier.data_fingerprint) if earlier else (None, None)
     blueprint, weights = prepare(job, watcher, backend, signature=signature, fingerprint=fingerprint)
     if not earlier:
         blueprint.require_room()

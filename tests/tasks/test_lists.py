@@ -57,7 +57,9 @@ def test_names_between_spaces_need_that_separator():
     with pytest.raises(InputError, match="line 2: is 'haze road' one class or several"):
         tagged(path)
     assert tagged(path, separators=" ").classes == ("haze", "road")
-    assert tagged(path, separators=";").classes == ("haze road", "road")
+    trained = tagged(path, separators=";").signature
+    assert trained.task.names == ("haze road", "road")
+    assert tagged(path, classes=trained.task.names).signature.task.names == trained.task.names
 
 
 def test_a_row_for_each_tag_is_refused():

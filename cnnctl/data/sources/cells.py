@@ -12,7 +12,7 @@ from cnnctl.data.sources.mask_files import MaskFiles
 from cnnctl.data.sources.paths import names_an_image
 from cnnctl.data.sources.table import Table, flaw_in, is_number
 from cnnctl.errors import InputError
-from cnnctl.tasks.annotations import SEPARATORS, Annotation, Numbers, flags_of, task_for_numbers
+from cnnctl.tasks.annotations import Annotation, Numbers, flags_of, task_for_numbers
 from cnnctl.tasks.labels import Labels, canonical_name, check_count, named_labels
 from cnnctl.tasks.masks import Masks
 
@@ -50,8 +50,6 @@ class Cells(Annotation):
         holders = {name: cell for cell, names in reversed(tags.items()) for name in names}
         check_count(len(holders), self.origin)
         self._refuse_misspelt(reversed(holders), lambda name: self._first.index(holders[name]))
-        if separators == SEPARATORS:
-            self._refuse_spaces(tags)
         self._refuse_two_answers(
             lambda cell: {*tags[cell]}, "Put all its classes in one cell, as in cat;dog."
         )
@@ -110,16 +108,6 @@ class Cells(Annotation):
         for row, (path, cell) in enumerate(zip(self.images, self._first) if self.images else ()):
             if (earlier := seen.setdefault(path, cell)) != cell and meaning(earlier) != meaning(cell):
                 raise self.table.mistake(row, f"{path} is {cell!r} here and {earlier!r} above. {remedy}")
-
-    def _refuse_spaces(self, tags: dict[str, list[str]]) -> None:
-        """If spaces part the names, each combination would become a class."""
-        if all(len(names) < 2 for names in tags.values()):
-            for cell in (cell for cell in tags if " " in cell and not tags.keys().isdisjoint(cell.split())):
-                raise self.table.mistake(
-                    self._first.index(cell),
-                    f"is {cell!r} one class or several? Say what parts the names in a cell, as in "
-                    "task: {type: multi_label, separators: ' '} or separators: ';'.",
-                )
 
 
 def _tags(cells: Iterable[str], separators: str) -> dict[str, list[str]]:

@@ -73,12 +73,9 @@ class Worker:
     ) -> dict[str, Any] | str:
         """Reads the data. Returns all that workers must have in common, or else what is wrong."""
         job, crew = self._job or job, self._crew
-        known = signature if job.model.weights else None  # so only the leader needs those weights
         try:
-            own = (
-                self.blueprint
-                or prepare(job, Watcher(), crew.seat.backend(job), crew.rank, known, fingerprint)[0]
-            )
+            backend = self.blueprint.backend if self.blueprint else crew.seat.backend(job)
+            own = self.blueprint or prepare(job, Watcher(), backend, crew.rank, signature, fingerprint)[0]
             self.blueprint = blueprint = own.using(choices)
             blueprint.require_room()
         except InputError as error:
