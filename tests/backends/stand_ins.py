@@ -4,7 +4,6 @@ The card's memory is one host array, which PoCL runs the generated kernels on an
 A stream runs nothing until something waits for it, so a missing wait gives a wrong result.
 """
 
-import contextlib
 import ctypes
 import enum
 import itertools
@@ -42,13 +41,9 @@ class Card:
         self.memory = self.memory[-self.memory.ctypes.data % 4096 :][:CARD_BYTES]
         self.queue = cl.CommandQueue(cl.Context([device]))
         self.buffer = cl.Buffer(self.queue.context, cl.mem_flags.USE_HOST_PTR, hostbuf=self.memory)
-        self.start, self.used, self.streams, self.capture, self.replays = (
-            self.memory.ctypes.data,
-            0,
-            [],
-            None,
-            0,
-        )
+        self.start, self.used = self.memory.ctypes.data, 0
+        self.streams, self.capture, self.replays = [], None, 0
+        self.contexts = set()  # the numbers of the cards that have been current
         runtime = SimpleNamespace(
             CUDARuntimeError=CudaError,
             memcpyHostToDevice=1,
@@ -61,7 +56,7 @@ class Card:
         self.cuda = SimpleNamespace(
             runtime=runtime,
             driver=SimpleNamespace(CUDADriverError=CudaError),
-            Device=Device,
+            Device=lambda number: Device(self, number),
             Stream=lambda non_blocking: Stream(self),
             Module=lambda: Module(self),
             Memory=self._allocate,
@@ -82,8 +77,20 @@ class Card:
         self.streams[stream].submit(ctypes.memmove, target, source, nbytes)
 
 
-class Device(contextlib.nullcontext):
+class Device:
     compute_capability = "90"
+
+    def __init__(self, card, number):
+        self.card, self.number = card, number
+
+    def use(self):
+        self.card.contexts.add(self.number)
+
+    __enter__ = use
+
+    def __exit__(self, *_):
+        """Goes back to the card that a thread starts with."""
+        self.card.contexts.add(0)
 
 
 class Memory:
@@ -283,7 +290,7 @@ def install(patch):
         patch.setitem(sys.modules, f"{cuda.__name__}.{name}", None)
         del sys.modules[f"{cuda.__name__}.{name}"]
     patch.setattr(pathfinder, "load_nvidia_dynamic_lib", lambda name: None)
-    patch.setattr(driver, "nvidia_cards", lambda: [driver.Card("stand-in", None)])
+    patch.setattr(driver, "nvidia_cards", lambda: [driver.Card("stand-in", None)] * 2)
     patch.setattr(nvrtc, "machine_code", lambda source, capability: source.encode())
     patch.setattr(gpu, "_loaded", defaultdict(dict))
 

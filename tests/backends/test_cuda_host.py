@@ -56,6 +56,11 @@ def test_an_upload_beside_the_runs_is_not_overtaken_by_a_new_buffers_zeros(card)
     assert backend.read(address, 5).tolist() == [1, 2, 3, 0, 0]
 
 
+def test_a_job_on_the_second_card_leaves_the_first_alone(card):
+    open_backend("cuda:1").allocate(1)
+    assert card.contexts == {1}
+
+
 def test_too_large_a_buffer_names_a_remedy(card):
     with pytest.raises(RunError, match=r"no memory left for another 1,000,000,000 bytes.*micro_batch"):
         open_backend("cuda").allocate(10**9)

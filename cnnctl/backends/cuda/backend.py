@@ -59,8 +59,9 @@ class CudaBackend(GpuBackend):
 
     @contextlib.contextmanager
     def reporting(self, wanted: str = "this job") -> Iterator[None]:
-        """Also makes this the calling thread's card."""
-        with super().reporting(wanted), self._card:
+        """Also makes this the calling thread's card, for good: going back would take memory on card 0."""
+        with super().reporting(wanted):
+            self._card.use()
             yield
 
     def lacks_memory(self, failure: Any) -> bool:
