@@ -10,6 +10,7 @@ from cnnctl.backends.devices import open_backend
 from cnnctl.compiler.plan import Program, plan
 from cnnctl.compiler.runtime import Runtime
 from cnnctl.graph.dtypes import DType
+from cnnctl.graph.expr import indices
 from cnnctl.graph.ops import Geometry, Map, Store
 from cnnctl.graph.tensor import Tensor
 from cnnctl.kernels.c import print_c
@@ -84,6 +85,14 @@ def test_the_map_after_a_sum_joins_its_last_launch(gpu, channels):
     runtime.link(step).run()
     np.testing.assert_allclose(runtime.read(mean), values.mean(0), 1e-6)
     np.testing.assert_allclose(runtime.read(total), values.sum(0) * np.arange(channels), 1e-6)
+
+
+@pytest.mark.parametrize(("kept", "shape", "launches"), [((1, 1, 5), (5,), 1), ((5,), (5, 1), 2)])
+def test_a_map_of_another_rank_joins_only_if_it_reads_its_own_totals(gpu, kept, shape, launches):
+    x, total, out = (Tensor(each, F32, persistent=True) for each in ((1, 90, 5), kept, shape))
+    sums = Map(x.shape, (Store(total, x.over(x.shape), "sum"),))
+    after = Map(shape, (Store(out, total.at(0, 0, indices(shape)[-1])),))
+    assert len(plan(Program([sums, after]), open_backend(gpu)).launches) == launches
 
 
 @pytest.mark.parametrize("offset", [1, 2])

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 
+from cnnctl.graph.expr import indices
 from cnnctl.graph.ops import Map
-from cnnctl.graph.tensor import Tensor
+from cnnctl.graph.tensor import Tensor, flat_offset
 from cnnctl.kernels.gpu.maps import MapRecipe, map_recipes
 from cnnctl.kernels.gpu.recipe import GpuRecipe, Limits
 from cnnctl.kernels.gpu.transposing import Transposing, transposing
@@ -36,6 +37,7 @@ def _is_sequel(sums: Map, op: Map) -> bool:
         return any(map(tensor.overlaps, others))
 
     loads = [load for load in op.loads if among(load.attr, totals)]
-    own = all(load.attr in totals and load is load.attr.over(op.shape) for load in loads)
+    place = flat_offset(op.shape, indices(op.shape))
+    own = all(load.attr in totals and flat_offset(load.attr.shape, load.args) is place for load in loads)
     harmless = all(tensor in totals or not among(tensor, sums.tensors) for tensor in op.writes)
     return bool(loads) and own and harmless
