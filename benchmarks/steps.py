@@ -39,19 +39,19 @@ STANDARD = {
     "mobilenet_v2": (16, 256),
 }
 ODD = {"odd_wide": (36, 200), "odd_branching": (44, 200), "odd_bottleneck": (18, 200)}
+WIDE = {"wide_dilated": (6, 64), "wide_signal": (24, 256), "wide_depthwise": (10, 128)}
 SEGMENTING = {"unet": (2, 16)}  # these take a mask for each image
-BATCHES = STANDARD | ODD | {"unet": (2, 32), "convnext_tiny": (8, 128)}
+BATCHES = STANDARD | ODD | WIDE | {"unet": (2, 32), "convnext_tiny": (8, 128)}
 RATE = 0.01
 # Relative errors in the parts of a FirstStep, by whether maps are bfloat16. In float32, ResNet-50's
-# update differs by 4% between two of PyTorch's own modes.
+# update is 2 to 4% from float64's in PyTorch's own modes.
 SLACK = {False: np.array([1e-4, 1e-1, 2e-2, 1e-3]), True: np.array([1e-2, 1e-1, 5e-2, 2e-2])}
 
 
 def settings_of(name, device, batch=None):
     """A network's data and job."""
-    entry = (
-        read_entry(Path(__file__).parent / "networks" / f"{name}.yaml") if name in ODD else zoo_entry(name)
-    )
+    own = Path(__file__).parent / "networks" / f"{name}.yaml"
+    entry = read_entry(own) if name in ODD | WIDE else zoo_entry(name)
     batch = batch or (BATCHES | SEGMENTING).get(name, (16, 64))[device != "cpu"]
     return random_data(entry.input, entry.classes, 4 * batch, masks=name in SEGMENTING), {
         "model": {"layers": entry.layers},
