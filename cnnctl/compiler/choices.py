@@ -47,7 +47,7 @@ class Objection:
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """Passes of one shape, which share an algorithm."""
+    """Passes of one shape and precision, which share an algorithm."""
 
     convs: list[Conv]
     pin: Pin | None
@@ -73,8 +73,8 @@ def site(conv: Conv) -> Site:
 def problems_in(ops: Iterable[Op], pins: Mapping[Site, Pin]) -> list[Problem]:
     groups = defaultdict(list)
     for conv in (op for op in ops if isinstance(op, Conv)):
-        groups[conv.kind, conv.geometry, pins.get(site(conv))].append(conv)
-    return [Problem(convs, pin) for (_, _, pin), convs in groups.items()]
+        groups[conv.kind, conv.geometry, conv.narrowest, pins.get(site(conv))].append(conv)
+    return [Problem(convs, pin) for (*_, pin), convs in groups.items()]
 
 
 class Chooser:
@@ -132,7 +132,7 @@ class Chooser:
     def _entry(self, problem: Problem) -> Path:
         """A file for each shape, so that concurrent runs never overwrite each other's other winners."""
         conv, pin = problem.convs[0], problem.pin and problem.pin.name
-        key = f"{self._context} {conv.kind} {conv.geometry} {pin}"
+        key = f"{self._context} {conv.kind} {conv.geometry} {conv.narrowest.name} {pin}"
         return cache_folder("tuning") / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
 
     def _forbidden(self, algorithm: Algorithm) -> Objection | None:

@@ -82,9 +82,8 @@ class Bench:
 
     def _judge(self, trial: Trial, error: float) -> None:
         trial.checked = True
-        narrowest = min(tensor.dtype for tensor in self.conv.tensors if is_float(tensor.dtype))
         rounds_inputs = trial.algorithm.math_type == "tensor_core_converted"
-        if error > max(TOLERANCES[narrowest], TOLERANCES[DType.float16] * rounds_inputs):
+        if error > max(TOLERANCES[self.conv.narrowest], TOLERANCES[DType.float16] * rounds_inputs):
             trial.status, trial.reason = "inaccurate", f"its relative error is {error:.1e}"
 
     def _race(self, entries: list[tuple[Trial, Executable]]) -> None:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar, Literal, Self
 
-from cnnctl.graph.dtypes import DType
+from cnnctl.graph.dtypes import DType, is_float
 from cnnctl.graph.expr import Expr, node, rewrite, walk
 from cnnctl.graph.tensor import Shape, Tensor
 
@@ -163,6 +163,11 @@ class Conv:
     def dtype(self) -> DType:
         """The type that products are summed in."""
         return self.operands[0].dtype
+
+    @property
+    def narrowest(self) -> DType:
+        """The least precise of the floats that it reads and writes."""
+        return min(tensor.dtype for tensor in self.tensors if is_float(tensor.dtype))
 
     @property
     def shape(self) -> Shape:

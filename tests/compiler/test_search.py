@@ -124,6 +124,14 @@ def test_a_record_beats_the_cache_and_the_cache_the_rule(scripted, winners):
     assert chooser.choose(problem).name == "direct"
 
 
+def test_passes_of_one_shape_in_two_precisions_share_no_algorithm(scripted):
+    """As a dense layer in 16 bits and Muon's float32 products may be."""
+    convs = [cases.mixed("forward", SMALL, dtype) for dtype in (DType.bfloat16, DType.float32)]
+    (chooser, _), (narrow, wide) = scripted(), problems_in(convs, {})
+    chooser.remember(narrow, REFINED)
+    assert (chooser.tuned(narrow), chooser.tuned(wide)) == (REFINED, None)
+
+
 def test_a_pin_that_cannot_apply_is_refused(scripted):
     for settings, reason in [
         ({"pin": "typo"}, "not here"),
