@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib.util
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -56,6 +55,9 @@ def _packages(extra: str) -> Iterator[str]:
 
 def pip_command(action: str, *arguments: str) -> str:
     """For the running environment, whether or not it is activated. Those that uv makes have no pip."""
-    if importlib.util.find_spec("pip"):
+    from importlib.metadata import distributions
+
+    # Not find_spec: setuptools takes that for pip at work, and then fails to import in this process.
+    if any(distributions(name="pip")):
         return command_line(sys.executable, "-m", "pip", action, *arguments)
     return command_line("uv", "pip", action, "--python", sys.executable, *arguments)

@@ -1,4 +1,6 @@
 import shlex
+import subprocess
+import sys
 
 import pytest
 
@@ -16,10 +18,15 @@ def test_an_installed_copy_names_this_python_and_the_packages_of_the_extra_alone
     monkeypatch.setattr("cnnctl.installation.IN_SOURCE_TREE", False)
     monkeypatch.setattr("importlib.metadata.requires", lambda name: listed)
     monkeypatch.setattr("sys.executable", "/my env/python")
-    monkeypatch.setattr("importlib.util.find_spec", lambda name: True)
+    monkeypatch.setattr("importlib.metadata.distributions", lambda name: [name])
     assert shlex.split(install_command("x")) == ["/my env/python", "-m", "pip", "install", "a[b]>=1"]
-    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    monkeypatch.setattr("importlib.metadata.distributions", lambda name: [])
     assert shlex.split(install_command("y")) == ["uv", "pip", "install", "--python", "/my env/python", "c"]
+
+
+def test_advice_leaves_setuptools_working_for_the_users_program():
+    script = "import cnnctl.installation as i; i.install_command('onnx'); import setuptools"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
 def test_a_source_tree_is_named_by_its_whole_path():

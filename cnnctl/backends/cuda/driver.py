@@ -36,8 +36,10 @@ def nvidia_cards() -> list[Card]:
         status = STUB_LIBRARY
     if status in (STUB_LIBRARY, NO_DEVICE):
         hidden = status == NO_DEVICE and "CUDA_VISIBLE_DEVICES" in os.environ
+        if hidden or not (count := _cards_on_bus()):
+            return []
         problem = f"NVIDIA's driver is not loaded. Install it, and then run {install_command('cuda12')}"
-        return [] if hidden else [Card("NVIDIA card", problem)] * _cards_on_bus()
+        return [Card("NVIDIA card", problem)] * count
     if status:
         problem = (
             f"NVIDIA's driver did not start (error {status}). If it was just updated, restart the machine"
