@@ -14,7 +14,7 @@ from cnnctl.data.policies import OnCanvas
 from cnnctl.data.preprocessing import Decoding, Native, Policy
 from cnnctl.data.samples import Array, Indices, Progress, Samples
 from cnnctl.data.sources import Source
-from cnnctl.data.sources.base import Images
+from cnnctl.data.sources.base import Images, are_rows
 from cnnctl.errors import InputError
 from cnnctl.tasks import Task
 from cnnctl.tasks.masks import ClassMasks
@@ -32,7 +32,7 @@ def conform(
 ) -> tuple[Samples, dict[str, Decoding]]:
     """Mistakes in the targets show first, as images take longer to read."""
     targets = {name: tasks[name].stored(each) for name, each in source.annotations.items()}
-    main = min(source.inputs, key=lambda name: _are_rows(source.inputs[name]))
+    main = min(source.inputs, key=lambda name: are_rows(source.inputs[name]))
     per_pixel = any(task.per_pixel for task in tasks.values())
     sizes = _sizes(source.inputs[main], _origin(source, main)) if per_pixel else None
     inputs = {
@@ -55,10 +55,6 @@ def conform(
         sizes,
     )
     return samples, {name: each.decoding for name, each in inputs.items()}
-
-
-def _are_rows(images: Images) -> bool:
-    return not isinstance(images, list) and images.shape[1:3] == (1, 1)
 
 
 def _sizes(images: Images, origin: str) -> Indices:

@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from cnnctl.data.conform import conform, skipped
 from cnnctl.data.digests import fingerprint
 from cnnctl.data.policies import fixed_policies, training_policies
@@ -15,6 +13,7 @@ from cnnctl.data.preprocessing import Expected
 from cnnctl.data.samples import Data, Downloaded, Progress, Samples
 from cnnctl.data.signature import Signature
 from cnnctl.data.sources import Columns, Source, read_source
+from cnnctl.data.sources.base import are_rows
 from cnnctl.data.sources.known import DOWNLOADS, download_missing
 from cnnctl.data.spec import DataSpec, locate
 from cnnctl.data.split import groups_of, remarks, with_validation
@@ -115,7 +114,7 @@ def _sources(spec: DataSpec, columns: Columns) -> dict[str, Source]:
 def _refuse_idle_settings(spec: DataSpec, columns: Columns, sources: list[Source]) -> None:
     inputs = [images for source in sources for images in source.inputs.values()]
     has_files, named = any(isinstance(each, list) for each in inputs), any(s.has_columns for s in sources)
-    has_images = has_files or any(np.shape(each)[1:3] != (1, 1) for each in inputs)
+    has_images = not all(map(are_rows, inputs))
     for key, idle, use in (
         ("label", any(columns.labels.values()) and not named, "CSV files and arrays of that name"),
         ("features", spec.features and not sources[0].features, "CSV files of numbers"),

@@ -10,7 +10,7 @@ import numpy as np
 from cnnctl.data.masks import canvas
 from cnnctl.data.preprocessing import Decoding, Expected, Interpolation, Native, Policy, Resize
 from cnnctl.data.sources import Source
-from cnnctl.data.sources.base import Images
+from cnnctl.data.sources.base import Images, are_rows
 from cnnctl.data.spec import DataSpec
 from cnnctl.errors import InputError
 
@@ -85,9 +85,9 @@ class OnCanvas:
 
 def training_policies(spec: DataSpec, expected: Expected, source: Source) -> dict[str, Policy]:
     def policy(images: Images) -> Policy:
+        if are_rows(images):
+            return Lossless(source.origin, (1, 1), "stretch", "bilinear", False, None, None)
         own = None if isinstance(images, list) else (images.shape[1], images.shape[2])
-        if own == (1, 1):
-            return Lossless(source.origin, own, "stretch", "bilinear", False, None, None)
         size, pages = spec.size or own or expected.size, spec.pages == "channels"
         return Lossless(
             source.origin,

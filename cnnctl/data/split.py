@@ -12,6 +12,7 @@ import numpy as np
 from cnnctl.data.digests import fingerprint
 from cnnctl.data.samples import Array, Indices, Samples
 from cnnctl.data.sources import Source
+from cnnctl.data.sources.base import are_rows
 from cnnctl.data.spec import DataSpec
 from cnnctl.errors import InputError
 from cnnctl.tasks import Task
@@ -42,7 +43,7 @@ def with_validation(
         if recorded and fingerprint(earlier := parted(held_out(y, linked(groups), *draw)), tasks) == recorded:
             return earlier
         # Rows of a few categories are equal by chance, so there a class of nothing else may still validate.
-        if all(x.shape[1:3] == (1, 1) for x in samples.inputs.values()):
+        if all(map(are_rows, samples.inputs.values())):
             keys = np.where(lacking, np.arange(len(rows), dtype=np.uint64), samples.digests[rows])
             freer = held_out(y, linked(groups, keys), *draw)
             chosen = freer if len(np.unique(y[freer])) > len(np.unique(y[chosen])) else chosen

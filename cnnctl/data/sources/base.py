@@ -45,3 +45,8 @@ class Source:
 def plain_source(origin: object, images: Images, annotation: Annotation, notes: Sequence[str] = ()) -> Source:
     """Of a kind that names no columns."""
     return Source(str(origin), {INPUT: images}, {OUTPUT: annotation}, notes=notes)
+
+
+def are_rows(images: Images) -> bool:
+    """Of features, rather than pictures."""
+    return not isinstance(images, list) and images.shape[1:3] == (1, 1)
