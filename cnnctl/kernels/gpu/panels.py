@@ -17,13 +17,8 @@ class Panel(ABC):
     def __init__(
         self, k: Kernel, source: Pointer, extent: int, depth: int, layout: Layout, lanes: int
     ) -> None:
-        self.k, self.source, self.extent, self.depth, self.along_depth = (
-            k,
-            source,
-            extent,
-            depth,
-            layout.along_depth,
-        )
+        self.k, self.source, self.along_depth = k, source, layout.along_depth
+        self.extent, self.depth = extent, depth
         self.run = depth if layout.along_depth else extent
         self.lanes = math.gcd(lanes, layout.run, self.run)
 
