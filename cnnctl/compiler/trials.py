@@ -20,6 +20,7 @@ from cnnctl.compiler.renaming import renamed, twin
 from cnnctl.compiler.runtime import Runtime, host_type
 from cnnctl.graph.dtypes import DType, is_float
 from cnnctl.graph.expr import const, walk, where
+from cnnctl.graph.maths import is_finite
 from cnnctl.graph.ops import Conv, Map, Store
 from cnnctl.graph.tensor import Tensor
 
@@ -157,10 +158,8 @@ def _comparison(result: Tensor, expected: Tensor) -> Map:
     shape, wide = (result.size,), max(result.dtype, DType.float32)
     flat = result.view(shape)
     found, wanted = (tensor.over(shape).to(wide) for tensor in (flat, expected.view(shape)))
-    error = where(abs(found - wanted) < math.inf, abs(found - wanted), math.inf)
-    maxima = (
-        Store(Tensor((), wide), where(abs(wanted) < math.inf, x, 0), "max") for x in (error, abs(wanted))
-    )
+    error = where(is_finite(found - wanted), abs(found - wanted), math.inf)
+    maxima = (Store(Tensor((), wide), where(is_finite(wanted), x, 0), "max") for x in (error, abs(wanted)))
     blank = const(math.nan if is_float(result.dtype) else 0, result.dtype.widened)
     return Map(shape, (*maxima, Store(flat, blank)))
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
+
 from cnnctl.graph.expr import Expr, Value, apply, node, where
 
 __all__ = [
-    "clamp", "cos", "erf", "exp", "floor", "log", "maximum", "minimum", "sigmoid", "sign", "sin", "sqrt",
-    "stop_gradient", "tanh", "where",
+    "clamp", "cos", "erf", "exp", "floor", "is_finite", "log", "maximum", "minimum", "sigmoid", "sign", "sin",
+    "sqrt", "stop_gradient", "tanh", "where",
 ]  # fmt: skip
 
 
@@ -62,6 +64,10 @@ def sigmoid(x: Expr) -> Expr:
 
 def sign(x: Expr) -> Expr:
     return where(x > 0, 1.0, where(x < 0, -1.0, 0.0)).to(x.dtype)
+
+
+def is_finite(x: Expr) -> Expr:
+    return abs(x) < math.inf
 
 
 def stop_gradient(x: Expr) -> Expr:

@@ -15,7 +15,7 @@ from cnnctl.graph.batch import Batch
 from cnnctl.graph.builder import Graph, Precision
 from cnnctl.graph.dtypes import DType
 from cnnctl.graph.expr import Expr, indices
-from cnnctl.graph.maths import clamp, where
+from cnnctl.graph.maths import clamp, is_finite, where
 from cnnctl.graph.tensor import Tensor
 from cnnctl.job.train import TrainSpec
 
@@ -145,11 +145,10 @@ class Feed:
 
     def end_step(self, graph: Graph) -> None:
         loss, step, diverged = self.batch_loss.at() * self.reweighting, self.batch.step, self.diverged.at()
-        finite = abs(loss) <= float(np.finfo(loss.dtype.name).max)
         graph.assign(
             {
                 self.loss_sum: self.loss_sum.at() + loss.to(self.loss_sum.dtype),
-                self.diverged: where(finite | (diverged > 0), diverged, step.at() + 1),
+                self.diverged: where(is_finite(loss) | (diverged > 0), diverged, step.at() + 1),
                 step: step.at() + 1,
                 self.line: self.line.at() + 1,
             }

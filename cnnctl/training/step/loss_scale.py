@@ -7,13 +7,12 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from cnnctl.graph.builder import Graph
 from cnnctl.graph.dtypes import DType
 from cnnctl.graph.expr import Expr
-from cnnctl.graph.maths import minimum, where
+from cnnctl.graph.maths import is_finite, minimum, where
 from cnnctl.graph.tensor import Tensor
 from cnnctl.layers import Parameter
 from cnnctl.layers.initializers import Constant
@@ -47,7 +46,7 @@ class LossScale:
 
     def skips(self, squares: Tensor) -> Expr:
         """Whether gradients with this sum of squares overflowed. Unscaled ones that do so have diverged."""
-        return ~(squares.at() <= float(np.finfo(np.float32).max)) & (self.factor > 1)
+        return ~is_finite(squares.at()) & (self.factor > 1)
 
     def adjust(self, graph: Graph, skips: Expr) -> None:
         clean = where(skips, 0, self._clean.at(0) + 1)
