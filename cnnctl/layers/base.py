@@ -145,8 +145,9 @@ class Learned(Layer):
     )
     lr_mult: Multiplier | dict[Role, Multiplier] = Field(
         1.0,
-        description="Multiplies the learning rate. Give one number for the layer, or one each for `weight` "
-        "and `bias`. A multiplier of 0 freezes the parameter.",
+        description="Multiplies the learning rate. Give one number for the layer, or one for each of its "
+        "parameters: `weight` and `bias`, or `gamma` in `layer_scale`. A multiplier of 0 freezes the "
+        "parameter.",
     )
     decay_mult: Multiplier | dict[Role, Multiplier] | None = Field(
         None,
@@ -165,9 +166,13 @@ class Learned(Layer):
             value = getattr(self, key)
             if self.share and value != type(self).model_fields[key].default:
                 raise make_field_error(f"{self.share!r} owns these parameters, so set {key} there.", key)
-            is_for_bias = "bias" in value if isinstance(value, dict) else key == "bias_init" and value
-            if is_for_bias and "bias" not in self.roles:
-                raise make_field_error(f"this {self.type} has no bias for {key} to apply to.", key)
+            named = value if isinstance(value, dict) else ["bias"] if key == "bias_init" and value else []
+            if missing := [role for role in named if role not in self.roles]:
+                raise make_field_error(
+                    f"this {self.type} has no {missing[0]} for {key} to apply to. "
+                    f"It has {' and '.join(self.roles)}.",
+                    key,
+                )
         return self
 
     @property
