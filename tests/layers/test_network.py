@@ -174,8 +174,6 @@ A, B = {**CONV, "name": "a"}, {**CONV, "name": "b"}
         ([A, {"type": "batch_norm", "share": "a"}], "only share with another batch_norm"),
         ([A, {**B, "share": "a", "bias": False}], "only one of them has a bias"),
         ([{**A, "bias_init": "normal"}, "batch_norm"], "has no bias for bias_init"),
-        ([{"type": "layer_scale", "lr_mult": {"weight": 0}}], "has no weight for lr_mult.*It has gamma"),
-        ([{**A, "decay_mult": {"gamma": 0}}], "has no gamma for decay_mult.*It has weight and bias"),
         ([{"type": "slice", "channels": [0, 4]}], r"channels \[0, 4\] is empty or reaches past"),
         ([{"type": "dense", "units": 2**20}] * 2, "'dense2'.*over the limit"),
         ([{"type": "upsample", "scale": 32}] * 3, "'upsample3'.*over the limit"),
@@ -184,3 +182,15 @@ A, B = {**CONV, "name": "a"}, {**CONV, "name": "b"}
 def test_refusals_name_the_layer_and_shapes(layers, message):
     with pytest.raises(InputError, match=message):
         build_layers(layers, (8, 8, 3))
+
+
+@pytest.mark.parametrize(
+    ("layer", "message"),
+    [
+        ({"type": "layer_scale", "lr_mult": {"weight": 0}}, "has no weight for lr_mult.*It has gamma"),
+        ({**A, "decay_mult": {"gamma": 0}}, "has no gamma for decay_mult.*It has weight and bias"),
+    ],
+)
+def test_a_multiplier_must_name_a_parameter_of_its_layer(layer, message):
+    with pytest.raises(ValueError, match=message):
+        build_layers([layer], (8, 8, 3))
