@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from cnnctl.data import DataSpec, load_data, load_samples
-from cnnctl.data.cache.array_cache import open_cache
+from cnnctl.data.cache.array_cache import ArrayCache
 from cnnctl.data.decoder import workers
 from cnnctl.data.preprocessing import Decoding
 from cnnctl.errors import InputError, RunError
@@ -134,7 +134,7 @@ def test_a_set_over_the_limit_is_kept_whole(save, tmp_path, monkeypatch):
 
 def test_an_entry_that_another_run_is_writing_is_not_evicted(photos, empty_cache, monkeypatch):
     monkeypatch.setenv("CNNCTL_IMAGE_CACHE_LIMIT", "1")
-    with open_cache("other", []) as cache, cache.write_entry(8) as writer:
+    with ArrayCache.open("other", []) as cache, cache.write_entry(8) as writer:
         writer.add(np.ones((1, 8), np.uint8), np.zeros(1, np.uint64))
         load(photos)
         assert writer.finish("other").array.sum() == 8 and count_entries(empty_cache) == 2

@@ -9,7 +9,7 @@ from contextlib import closing
 import numpy as np
 from pydantic import BaseModel
 
-from cnnctl.data.cache.array_cache import ArrayCache, CacheEntry, open_cache
+from cnnctl.data.cache.array_cache import ArrayCache, CacheEntry
 from cnnctl.data.decoder import Unreadable, read_picture
 from cnnctl.data.decoder.images import has_data_in_alpha, has_doubtful_alpha
 from cnnctl.data.decoder.workers import decode_all
@@ -38,7 +38,7 @@ def store_images(
     images: Images, origin: str, policy: Policy, progress: Progress | None
 ) -> tuple[CacheEntry, Label]:
     """Find or build the entry of these images. Policies that choose the same decoding share one entry."""
-    with open_cache(origin, images) as cache:
+    with ArrayCache.open(origin, images) as cache:
         entry = cache.find(lambda label: Label.model_validate_json(label).suits(policy))
         if entry is None:
             entry = _build_entry(cache, images, policy, _read_first_native(images, policy, origin), progress)
@@ -60,7 +60,7 @@ def is_alpha_a_band(paths: list[str], origin: str) -> bool:
     def decide() -> Iterator[Array]:
         yield np.array([[any(map(has_data_in_alpha, doubtful))]])
 
-    with open_cache(f"{origin} (alpha)", doubtful) as cache:
+    with ArrayCache.open(f"{origin} (alpha)", doubtful) as cache:
         return bool(cache.load_or_build("holds data", (1, 1), "bool", decide())[0, 0])
 
 

@@ -96,11 +96,10 @@ def _list_image_columns(path: Path) -> list[str]:
 
 def _read_table(path: Path) -> Table:
     """Return the file's rows, with the path of a file in the cache in place of each image."""
-    from cnnctl.data.cache.array_cache import open_cache
+    from cnnctl.data.cache.unpacked import load_or_unpack
 
     image_titles = _list_image_columns(path)
-    with open_cache(f"{path.absolute()} (unpacked)", [str(path)]) as cache:
-        folder = cache.load_or_write_files(lambda folder: _write_images(path, image_titles, folder))
+    folder = load_or_unpack(path, lambda folder: _write_images(path, image_titles, folder))
     with _open(path) as file:
         schema, count = file.schema_arrow, file.metadata.num_rows
         values = file.read([title for title in schema.names if title not in image_titles]).to_pydict()

@@ -22,12 +22,9 @@ def is_archive(path: Path) -> bool:
 
 def unpack(archive: Path) -> Path:
     """Return a folder with the archive's files. It is unpacked again only if it or they have changed."""
-    from cnnctl.data.cache.array_cache import open_cache
+    from cnnctl.data.cache.unpacked import load_or_unpack
 
-    with open_cache(f"{archive.absolute()} (unpacked)", [str(archive)]) as cache:
-        return (
-            cache.load_or_write_files(lambda folder: _extract(archive, folder / archive.name)) / archive.name
-        )
+    return load_or_unpack(archive, lambda folder: _extract(archive, folder / archive.name)) / archive.name
 
 
 def _extract(archive: Path, folder: Path) -> None:

@@ -48,12 +48,12 @@ class DrawnMasks(Masks, Annotation):
             raise BadMask(cause, f"Repair the annotations in {self.origin}.") from None
 
     def read_all(self, reading: Reading) -> Array:
-        from cnnctl.data.cache.array_cache import open_cache
+        from cnnctl.data.cache.array_cache import ArrayCache
 
         legend_digest = hashlib.sha256(ascii(self.legend).encode()).hexdigest()
         label = f"{reading.identity} {self.variant} {legend_digest}"
         shape = (len(self.names), *reading.shape)
-        with open_cache(f"{self.origin} (drawn masks)", [*self.files, *self.names]) as cache:
+        with ArrayCache.open(f"{self.origin} (drawn masks)", [*self.files, *self.names]) as cache:
             return cache.load_or_build(label, shape, reading.dtype, self.iterate_blocks(reading))
 
 

@@ -29,10 +29,10 @@ class MaskFiles(Masks):
             raise BadMask(str(cause), "Repair each, or remove it and its image.") from None
 
     def read_all(self, reading: Reading) -> Array:
-        from cnnctl.data.cache.array_cache import open_cache
+        from cnnctl.data.cache.array_cache import ArrayCache
 
         shape = (len(self.names), *reading.shape)
-        with open_cache(self.origin, self.names) as cache:
+        with ArrayCache.open(self.origin, self.names) as cache:
             return cache.load_or_build(reading.identity, shape, reading.dtype, self.iterate_blocks(reading))
 
 
