@@ -16,8 +16,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from cnnctl.graph.dtypes import DType, is_float
-from cnnctl.graph.expr import Expr, split_constant, walk
-from cnnctl.kernels.cpu.target import CACHE_LINE
+from cnnctl.graph.expr import Expr, const, split_constant, walk
+from cnnctl.kernels.bfloat16 import EMULATIONS, round_to_bits
+from cnnctl.kernels.cpu.target import CACHE_LINE, Target
 from cnnctl.kernels.language import (
     Array,
     If,
@@ -40,7 +41,7 @@ ATTRIBUTES = 'attributes #0 = { noinline nounwind "no-builtins" "min-legal-vecto
 # fmt: off
 TYPES = {
     DType.bool: "i1", DType.uint8: "i8", DType.uint16: "i16", DType.int32: "i32", DType.uint32: "i32",
-    DType.index: "i64", DType.float32: "float", DType.float64: "double",
+    DType.index: "i64", DType.bfloat16: "i16", DType.float32: "float", DType.float64: "double",
 }
 # In a comparison, {} stands for the letter that says whether the integers are signed.
 INTEGER_OPCODES = {
@@ -53,6 +54,7 @@ FLOAT_OPCODES = {
 }
 INTRINSICS = {"fma": "fmuladd", "sqrt": "sqrt", "abs": "fabs", "floor": "floor"}
 # fmt: on
+PAIR_LANES = 16  # The instructions for pairs of bfloat16 numbers are used on 512-bit vectors only.
 UNSIGNED = (DType.bool, DType.uint8, DType.uint16, DType.uint32)
 PREFETCH_HINTS = ["i32 0", "i32 3", "i32 1"]  # These mean: for reading, into all cache levels, and as data.
 
@@ -67,9 +69,12 @@ def lay_out_scratch(kernel: Kernel) -> tuple[dict[Array, int], int]:
     return offsets, end
 
 
-def print_llvm(kernel: Kernel, name: str) -> str:
-    """Return an LLVM module whose entry point finds the kernel's arrays, and then calls the kernel's body."""
-    entry = _Function(_Module())
+def print_llvm(kernel: Kernel, name: str, target: Target | None = None) -> str:
+    """Return an LLVM module whose entry point finds the kernel's arrays, and then calls the kernel's body.
+
+    The module may use instructions that only `target` has. Without a target, it compiles for any processor.
+    """
+    entry = _Function(_Module(has_bfloat16=target is not None and target.has_bfloat16))
     arguments = [array for array in kernel.arrays if array.space == "argument"]
     for slot, array in enumerate(arguments):
         address = entry.emit(f"getelementptr ptr, ptr %arguments, i64 {slot}")
@@ -124,6 +129,7 @@ def _choose_cast(source: DType, target: DType) -> str:
 class _Module:
     """The text of the functions and declarations that have been printed so far."""
 
+    has_bfloat16: bool  # Whether the processor has AVX-512 BF16.
     functions: list[str] = field(default_factory=list)
     declarations: set[str] = field(default_factory=set)
 
@@ -231,6 +237,8 @@ class _Function:
             return self.emit(f"load {_format_type(source.dtype, lanes)}, ptr %{source.name}")
         dtype, address = source.array.dtype, self.emit_address(source)
         value = self.emit(f"load {_format_type(dtype, lanes)}, ptr {address}, align {dtype.itemsize}")
+        if dtype is DType.bfloat16:
+            return self.emit_from_bfloat16(value, lanes)
         return self.emit_cast(value, dtype, dtype.widened, lanes)
 
     def emit_write(self, target: Pointer | Variable, value: Expr, lanes: int, nontemporal: bool) -> None:
@@ -239,7 +247,10 @@ class _Function:
             self.lines.append(f"store {self.emit_typed(value, lanes)}, ptr %{target.name}")
             return
         dtype = target.array.dtype
-        stored = self.emit_cast(self.emit_broadcast(value, lanes), value.dtype, dtype, lanes)
+        if dtype is DType.bfloat16:
+            stored = self.emit_to_bfloat16(value, lanes)
+        else:
+            stored = self.emit_cast(self.emit_broadcast(value, lanes), value.dtype, dtype, lanes)
         store = f"store {_format_type(dtype, lanes)} {stored}, ptr {self.emit_address(target)}"
         if nontemporal:
             self.lines.append(f"{store}, align {lanes * dtype.itemsize}, !nontemporal !{{i32 1}}")
@@ -289,6 +300,8 @@ class _Function:
                 return self.emit_min_max(expr)
             case "shuffle":
                 return self.emit_shuffle(expr)
+            case "make_pair" | "dot_pairs":
+                return self.emit_pair_op(expr)
             case "vector":
                 return self.emit_vector([self.emit_value(arg) for arg in args], expr.dtype)
         return self.emit_float_op(expr) if is_float(args[0].dtype) else self.emit_integer_op(expr)
@@ -358,3 +371,35 @@ class _Function:
         mask = ", ".join(f"i32 {pick}" for pick in picks)
         vectors = f"{self.emit_typed(a, a.lanes)}, {self.emit_typed(b, a.lanes)}"
         return self.emit(f"shufflevector {vectors}, <{len(picks)} x i32> <{mask}>")
+
+    # The methods below print bfloat16. Memory holds it as i16, which every target can load and store.
+
+    def emit_from_bfloat16(self, bits: str, lanes: int) -> str:
+        words = _format_type(DType.uint32, lanes)
+        extended = self.emit_cast(bits, DType.uint16, DType.uint32, lanes)
+        shifted = self.emit(f"shl {words} {extended}, {self.emit_broadcast(const(16, DType.uint32), lanes)}")
+        return self.emit(f"bitcast {words} {shifted} to {_format_type(DType.float32, lanes)}")
+
+    def emit_to_bfloat16(self, value: Expr, lanes: int) -> str:
+        """Round to nearest even. Without the instruction, `fptrunc` would be a library call."""
+        if self.module.has_bfloat16 and lanes > 1:
+            rounded = self.emit(f"fptrunc {self.emit_typed(value, lanes)} to <{lanes} x bfloat>")
+            return self.emit(f"bitcast <{lanes} x bfloat> {rounded} to <{lanes} x i16>")
+        bits = self.emit_broadcast(round_to_bits(value), lanes)
+        return self.emit_cast(bits, DType.uint32, DType.uint16, lanes)
+
+    def emit_pair_op(self, expr: Expr) -> str:
+        """Emit `make_pair` or `dot_pairs`, as instructions of AVX-512 BF16 or else as their emulation."""
+        if not self.module.has_bfloat16 or expr.lanes != PAIR_LANES:
+            return self.emit_value(EMULATIONS[expr.op](*expr.args))
+        floats, halves = f"<{PAIR_LANES} x float>", f"<{2 * PAIR_LANES} x bfloat>"
+        a, b, *total = (self.emit_typed(arg, PAIR_LANES) for arg in expr.args)
+        if expr.op == "dot_pairs":
+            pairs = [f"{halves} {self.emit(f'bitcast {x} to {halves}')}" for x in (a, b)]
+            return self.emit_call(floats, "llvm.x86.avx512bf16.dpbf16ps.512", [*total, *pairs])
+        # The instruction puts all lanes of its second operand before those of its first.
+        rounded = self.emit_call(halves, "llvm.x86.avx512bf16.cvtne2ps2bf16.512", [b, a])
+        picks = ", ".join(f"i32 {lane}, i32 {PAIR_LANES + lane}" for lane in range(PAIR_LANES))
+        mask = f"<{2 * PAIR_LANES} x i32> <{picks}>"
+        interleaved = self.emit(f"shufflevector {halves} {rounded}, {halves} poison, {mask}")
+        return self.emit(f"bitcast {halves} {interleaved} to {floats}")

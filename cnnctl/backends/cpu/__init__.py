@@ -9,7 +9,7 @@ from cnnctl.backends.base import Address, Algorithm, Launch
 from cnnctl.backends.cpu.algorithms import TEMPLATES, list_algorithms, list_variants, make_template
 from cnnctl.backends.cpu.codegen import detect_host_target
 from cnnctl.backends.cpu.executable import CpuExecutable, ThreadPool
-from cnnctl.backends.cpu.library import get_host_library
+from cnnctl.backends.cpu.library import KernelLibrary, get_host_library
 from cnnctl.backends.cpu.scheduler import KernelCall
 from cnnctl.backends.host import HostBackend, count_usable_cores
 from cnnctl.backends.kernel_cache import hash_generator
@@ -26,17 +26,20 @@ class CpuBackend(HostBackend):
     """Runs on `threads` threads, by default one for each usable core.
 
     `target` sets the vector width and the register count that the kernels are written for. They are still
-    compiled for the host, so any machine can test the kernels of any processor.
+    compiled for the host, so any machine can test the kernels of any processor. Instructions that the host
+    lacks are emulated. A `library` for a lesser processor than the host emulates more of them.
     """
 
     name = "cpu"
     has_channel_slices = True
-    precisions = (DType.float32, DType.float64)
+    precisions = (DType.float32, DType.bfloat16, DType.float64)
 
-    def __init__(self, threads: int | None = None, target: Target | None = None) -> None:
+    def __init__(
+        self, threads: int | None = None, target: Target | None = None, library: KernelLibrary | None = None
+    ) -> None:
         self.threads, self.target = threads or count_usable_cores(), target or detect_host_target()
         self.description = f"{self.target.cpu}, {8 * self.target.vector_bytes}-bit vectors"
-        self._library = get_host_library()
+        self._library = library or get_host_library()
         self._thread_pool = ThreadPool(self._library, self.threads, self.allocate)
 
     @property

@@ -81,7 +81,8 @@ class KernelLibrary:
 
     def _generate(self, spec: KernelSpec, symbol: str) -> tuple[bytes, str]:
         kernel = self._traced.pop(symbol, None) or spec.trace()
-        return HEADER.pack(kernel.groups, lay_out_scratch(kernel)[1]), print_llvm(kernel, symbol)
+        header = HEADER.pack(kernel.groups, lay_out_scratch(kernel)[1])
+        return header, print_llvm(kernel, symbol, self.target)
 
     def _load(self, generators: Mapping[str, SourceMaker], processes: int) -> None:
         """Load each symbol that is not loaded yet, from the cache or else by generating and compiling it."""

@@ -14,7 +14,7 @@ B is read in whole vectors, so its rows must be padded to whole vectors. The pad
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from cnnctl.graph.dtypes import DType
@@ -51,6 +51,10 @@ def rank_panel_widths(target: Target, columns: int, dtype: DType) -> list[int]:
     return sorted(widths, key=lambda width: (total % width == 1, total % width != 0))
 
 
+def _fma(a: Expr, b: Expr, total: Expr) -> Expr:
+    return a * b + total
+
+
 @dataclass(frozen=True)
 class Gemm:
     """Generates C = A @ B for one panel of columns, which is at most `vectors` vectors wide.
@@ -63,6 +67,7 @@ class Gemm:
     dtype: DType
     vectors: int
     prefetcher: Prefetcher
+    fma: Callable[[Expr, Expr, Expr], Expr] = _fma  # This is `dot_pairs` if A and B hold bfloat16 pairs.
 
     def multiply(
         self,
@@ -106,7 +111,7 @@ class Microkernel:
     """
 
     def __init__(self, gemm: Gemm, first_row: Expr, rows: int, width: int, is_uniform: bool) -> None:
-        self.k, self.prefetcher = gemm.k, gemm.prefetcher
+        self.k, self.prefetcher, self.fma = gemm.k, gemm.prefetcher, gemm.fma
         self.first_row, self.rows, self.width, self.is_uniform = first_row, rows, width, is_uniform
         self.lanes = gemm.target.count_lanes(gemm.dtype)
         self.columns = range(0, width, self.lanes)
@@ -139,7 +144,7 @@ class Microkernel:
         for pointer, sums in zip(column_of_a, self.sums):
             a_element = k.load(pointer)
             for total, b_vector in zip(sums, b_vectors):
-                k.set(total, a_element * b_vector + k.get(total))
+                k.set(total, self.fma(a_element, b_vector, k.get(total)))
 
     def store(self, c: StridedView, accumulate: Expr) -> None:
         """Write the tile to C, or add it to C if `accumulate` is true when the kernel runs."""

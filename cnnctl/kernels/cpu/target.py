@@ -25,6 +25,11 @@ class Target:
         return self.triple.startswith("x86_64")
 
     @property
+    def has_bfloat16(self) -> bool:
+        """Whether it has AVX-512 BF16, which rounds to bfloat16 and multiplies pairs of such numbers."""
+        return self.has("avx512bf16")
+
+    @property
     def vector_bytes(self) -> int:
         if self.has("avx512f"):
             return 64
