@@ -1,23 +1,29 @@
 """bfloat16 on the CPU: its rounding, its convolutions, and whole runs."""
 
+import random
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import cnnctl
+from cnnctl.backends.base import Algorithm
 from cnnctl.backends.cpu import CpuBackend
-from cnnctl.backends.cpu.codegen import detect_host_target
+from cnnctl.backends.cpu.codegen import compile_object, detect_host_target
 from cnnctl.backends.cpu.library import KernelLibrary
 from cnnctl.graph.dtypes import DType
-from cnnctl.graph.ops import Map, Store
+from cnnctl.graph.ops import Geometry, Map, Store
 from cnnctl.graph.tensor import Tensor
+from cnnctl.kernels.cpu.target import Target
+from cnnctl.kernels.llvm import print_llvm
 from cnnctl.training.storage.checkpoint import read_checkpoint
 from tests.backends import cases
+from tests.backends.test_cpu import TARGETS, random_geometry
 from tests.runs import STEPS, Stopper, outcome, write_job
 
 BF16, F32 = DType.bfloat16, DType.float32
 HOST = detect_host_target()
+ZEN = Target("x86_64-unknown-linux-gnu", "znver4", "+avx,+fma,+sse4a,+avx512f,+avx512bf16")
 WITHOUT_BF16 = replace(HOST, features=HOST.features.replace("+avx512bf16", "-avx512bf16"))
 
 
@@ -49,6 +55,52 @@ def test_stores_round_to_nearest_even_and_keep_nan(libraries):
 def test_the_first_algorithm_reads_and_writes_bfloat16(name, kind):
     backend, conv = CpuBackend(), cases.between_norms(kind, cases.GEOMETRIES[name], BF16)
     assert cases.check(backend, conv, BF16, backend.list_algorithms(conv)[:1])
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_convolutions_by_pairs_and_their_emulation_agree(libraries, seed):
+    """The inputs are small whole numbers, so that no rounding hides a term that is missing or misplaced."""
+    rng, kind = random.Random(seed), cases.PASSES[seed % 3]
+    conv = cases.mixed(kind, replace(random_geometry(rng), groups=1), BF16)
+    conv = conv.retarget({conv.writes[0]: Tensor(conv.shape, F32)})
+    inputs = {tensor: np.round(2 * values) for tensor, values in cases.random_inputs(conv).items()}
+    (expected,) = cases.execute(cases.Reference(), conv, inputs, Algorithm("direct"))
+    knobs = {"cells": rng.choice([7, 64]), "vectors": rng.randint(1, 3), "depth": 16, "repack": seed % 2}
+    backend = CpuBackend(3, ZEN, libraries[seed // 6])
+    (result,) = cases.execute(backend, conv, inputs, Algorithm("direct_bf16", tuple(knobs.items())))
+    np.testing.assert_array_equal(result, expected)
+
+
+@pytest.mark.parametrize("kind", cases.PASSES)
+def test_the_emulation_gives_the_bits_of_the_instructions(libraries, kind):
+    conv = cases.between_norms(kind, Geometry(3, (5, 6), 35, 37, (1, 1)), BF16)
+    native, emulated = (CpuBackend(1, ZEN, library) for library in libraries)
+    algorithm, inputs = native.list_algorithms(conv)[0], cases.random_inputs(conv)
+    assert algorithm.name == "direct_bf16" and cases.check(emulated, conv, BF16, [algorithm])
+    results = [cases.execute(backend, conv, inputs, algorithm) for backend in (native, emulated)]
+    assert all(map(np.array_equal, *results))
+
+
+def test_pairs_are_the_default_only_where_they_are_faster():
+    def choose(target, geometry, dtype=BF16):
+        return CpuBackend(target=target).list_algorithms(cases.mixed("forward", geometry, dtype))[0].name
+
+    pointwise = Geometry(16, (28, 28), 128, 128, (1, 1))
+    intel = replace(ZEN, cpu="sapphirerapids", features=ZEN.features.replace("+sse4a", "-sse4a"))
+    assert choose(ZEN, pointwise) == "direct_bf16"
+    assert choose(ZEN, pointwise, F32) == choose(intel, pointwise) == "1x1"
+    assert choose(ZEN, replace(pointwise, kernel=(3, 3))).startswith("winograd")
+
+
+@pytest.mark.parametrize("target", [ZEN, *TARGETS.values()], ids=lambda target: target.cpu)
+def test_kernels_compile_for_other_processors(target):
+    backend = CpuBackend(target=target)
+    conv = cases.mixed("backward_filter", cases.GEOMETRIES["strided 1x1"], BF16)
+    launches = backend.lower_conv(conv, backend.list_algorithms(conv)[0])
+    launches += backend.lower_map(cases.MAPS["steps"](BF16))
+    sources = [print_llvm(launch.kernel.trace(), "kernel", target) for launch in launches]
+    assert ("dpbf16ps" in sources[0]) == (target is ZEN)
+    assert not any(b"bf2" in compile_object(source, target) for source in sources)  # as in __truncsfbf2
 
 
 def test_a_run_follows_float32_and_repeats_its_bits_after_a_resume_at_another_level(tmp_path):

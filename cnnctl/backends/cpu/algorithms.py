@@ -6,10 +6,12 @@ from dataclasses import asdict, replace
 
 from cnnctl.backends.base import Algorithm, Unsupported
 from cnnctl.backends.cpu.heuristics import WINOGRAD_TILE_SIZES, Heuristics, plan_winograd_tiling
+from cnnctl.graph.dtypes import DType
 from cnnctl.graph.ops import Conv
 from cnnctl.kernels.cpu.conv.axis import make_axes
 from cnnctl.kernels.cpu.conv.depthwise import DepthwiseConv, DepthwiseFilterGradient
 from cnnctl.kernels.cpu.conv.direct import DirectConv, DirectFilterGradient
+from cnnctl.kernels.cpu.conv.direct_bf16 import Bfloat16Conv, Bfloat16FilterGradient
 from cnnctl.kernels.cpu.conv.im2col import Im2colConv, Im2colFilterGradient
 from cnnctl.kernels.cpu.conv.template import ConvTemplate, Knobs
 from cnnctl.kernels.cpu.conv.winograd import WinogradConv, WinogradFilterGradient
@@ -23,6 +25,7 @@ TEMPLATES: dict[str, tuple[type[ConvTemplate], type[ConvTemplate]]] = {
     "im2col": (Im2colConv, Im2colFilterGradient),
     "depthwise": (DepthwiseConv, DepthwiseFilterGradient),
     **dict.fromkeys(WINOGRAD_TILE_SIZES, (WinogradConv, WinogradFilterGradient)),
+    "direct_bf16": (Bfloat16Conv, Bfloat16FilterGradient),
 }
 DEFAULT_KNOBS = asdict(Knobs(cells=0))
 
@@ -35,7 +38,7 @@ MAX_WINOGRAD_PRODUCTS = 400
 def list_algorithms(conv: Conv, target: Target) -> list[Algorithm]:
     """List the supported algorithms with their default knobs, best estimate first, and then the others."""
     heuristics = Heuristics(conv, target)
-    unsupported = [name for name in TEMPLATES if find_unsupported_reason(conv, name)]
+    unsupported = [name for name in TEMPLATES if find_unsupported_reason(conv, name, target)]
     supported = [name for name in TEMPLATES if name not in unsupported]
     supported.sort(key=heuristics.estimate_cycles)
     if "1x1" in supported:
@@ -57,12 +60,13 @@ def list_variants(conv: Conv, algorithm: Algorithm, target: Target) -> list[Algo
 def _make_algorithm(name: str, knobs: Knobs) -> Algorithm:
     """Describe an algorithm by its name and by those knobs that differ from their defaults."""
     changed = [(knob, value) for knob, value in asdict(knobs).items() if value != DEFAULT_KNOBS[knob]]
-    return Algorithm(name, tuple(changed))
+    # Like a GPU's tensor cores, `direct_bf16` rounds the filters to 16 bits.
+    return Algorithm(name, tuple(changed), math_type="tensor_core" if name == "direct_bf16" else "fma")
 
 
 def make_template(conv: Conv, algorithm: Algorithm, target: Target, threads: int) -> ConvTemplate:
     """Return the template that generates an algorithm's kernels for this pass, or raise `Unsupported`."""
-    if reason := find_unsupported_reason(conv, algorithm.name):
+    if reason := find_unsupported_reason(conv, algorithm.name, target):
         raise Unsupported(reason)
     given = dict(algorithm.knobs)
     if unknown := given.keys() - DEFAULT_KNOBS.keys():
@@ -75,7 +79,7 @@ def make_template(conv: Conv, algorithm: Algorithm, target: Target, threads: int
     return template(conv, target, threads, knobs)
 
 
-def find_unsupported_reason(conv: Conv, name: str) -> str | None:
+def find_unsupported_reason(conv: Conv, name: str, target: Target) -> str | None:
     """Return why the named algorithm cannot run a convolution, or None if it can."""
     if name not in TEMPLATES:
         return f"the CPU's algorithms are {', '.join(TEMPLATES)}"
@@ -95,6 +99,10 @@ def find_unsupported_reason(conv: Conv, name: str) -> str | None:
             return "it needs one group, and a kernel larger than 1x1"
         case "im2col" if is_data_gradient and max(g.stride) > 1:
             return "its data gradient needs a stride of 1"
+        case "direct_bf16" if conv.storage is not DType.bfloat16 or not target.has_bfloat16:
+            return "it needs precision: bfloat16, and a processor with AVX-512 BF16"
+        case "direct_bf16" if g.groups > 1:
+            return "it needs one group"
     return None
 
 

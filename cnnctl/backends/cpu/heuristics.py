@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from cnnctl.graph.ops import Conv, Pair
 from cnnctl.kernels.cpu.conv.axis import count_cells, make_axes
+from cnnctl.kernels.cpu.conv.direct_bf16 import pair_terms
 from cnnctl.kernels.cpu.conv.scratch_tile import FEW_CHANNELS
 from cnnctl.kernels.cpu.conv.template import Knobs
 from cnnctl.kernels.cpu.conv.winograd_matrices import count_products
@@ -29,6 +30,9 @@ TRANSFORM_CYCLES = 5  # This is the time that Winograd's transforms take for eac
 # These scale the time of the bare FMAs. The 0 puts `depthwise` first wherever it is supported.
 OVERHEADS = {"depthwise": 0, "im2col": 1.3}
 DIRECT_OVERHEAD = 1.05
+# On AMD's cores `vdpbf16ps` is as fast as an FMA. On Intel's, its GEMMs are reported to take twice the time
+# of float32 ones, although they have half as many instructions.
+INTEL_DOT_SLOWDOWN = 4
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,7 @@ class Heuristics:
     """The cost model and the default knobs for one convolution pass on one target."""
 
     def __init__(self, conv: Conv, target: Target) -> None:
-        g = conv.geometry
+        g, self.target = conv.geometry, target
         self.conv, self.axes, self.groups, self.taps = conv, make_axes(conv), g.groups, math.prod(g.kernel)
         self.lanes, self.itemsize = target.count_lanes(conv.dtype), conv.dtype.itemsize
         self.source_channels, self.result_channels = g.in_channels, g.out_channels
@@ -68,6 +72,9 @@ class Heuristics:
 
     def estimate_cycles(self, name: str) -> float:
         """Estimate an algorithm's time on one core. The estimate only has to rank the algorithms."""
+        if name == "direct_bf16":
+            slowdown = 1 if self.target.is_amd else INTEL_DOT_SLOWDOWN
+            return slowdown * self._pair_terms().estimate_cycles("direct")
         source_vectors = self.groups * ceil_div(self.source_channels // self.groups, self.lanes)
         result_vectors = self.groups * ceil_div(self.result_channels // self.groups, self.lanes)
         fmas = self.source_channels // self.groups * result_vectors  # These are for one cell and one tap.
@@ -85,6 +92,8 @@ class Heuristics:
         """Choose the knobs of an algorithm, mainly so that the data it reuses stays in the caches."""
         if name in WINOGRAD_TILE_SIZES:
             return self._choose_winograd_knobs(plan_winograd_tiling(self.conv, name))
+        if name == "direct_bf16":
+            return self._pair_terms().choose_knobs("direct")
         if name == "depthwise":
             return Knobs(cells=max(self._count_fitting_cells(name), 7 * 7))
         vectors = self.panel_widths[0]
@@ -97,6 +106,10 @@ class Heuristics:
         # are the exception, because their packing kernel runs only once for all steps.
         repack = self.cells <= cells and not self.conv.operands[1].attr.root.constant
         return Knobs(cells, vectors, depth, int(repack))
+
+    def _pair_terms(self) -> Heuristics:
+        """Return the heuristics of the direct convolution with half as many terms that `direct_bf16` runs."""
+        return Heuristics(pair_terms(self.conv)[0], self.target)
 
     def _count_fitting_cells(self, name: str) -> int:
         """Count the cells whose source and result pixels fit in the cache together."""

@@ -14,7 +14,7 @@ import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 
-from cnnctl.graph.expr import Expr, Value, as_index, index, walk
+from cnnctl.graph.expr import Expr, Value, as_index, index, split_constant, walk
 from cnnctl.graph.maths import minimum
 from cnnctl.kernels.language import Kernel
 from cnnctl.kernels.sizes import balance_block_size, ceil_div
@@ -73,11 +73,11 @@ def _find_switch_points(formulas: Sequence[Expr], position: Expr) -> Iterator[in
     """Yield each value of `position` at which one of its comparisons with a constant changes its result."""
     for expr in walk(formulas):
         if expr.op in ("lt", "le"):
-            left, right = expr.args
+            (left, left_shift), (right, right_shift) = map(split_constant, expr.args)
             if left is position and right.op == "const":
-                yield right.attr + (expr.op == "le")
+                yield right.attr - left_shift + (expr.op == "le")
             elif right is position and left.op == "const":
-                yield left.attr + (expr.op == "lt")
+                yield left.attr - right_shift + (expr.op == "lt")
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from cnnctl.graph.dtypes import is_float
+from cnnctl.graph.dtypes import DType
 from cnnctl.graph.expr import Expr, Value, split_constant
 from cnnctl.graph.ops import Map, Store
 from cnnctl.graph.tensor import Shape, Tensor
@@ -64,7 +64,8 @@ def should_bypass_cache(op: Map, target: Tensor, width: int, axis: int = -1) -> 
     is_whole_vector = width > 1 and width.bit_count() == 1  # A reduction over 11 classes has 11 lanes.
     is_aligned = is_whole_vector and op.shape[axis] % width == 0 and target.base is None
     is_large = target.nbytes >= MIN_NONTEMPORAL_BYTES
-    return is_aligned and is_large and is_float(target.dtype) and target not in op.reads
+    # A vector of bfloat16 fills at most half a cache line, and such stores are slower than ordinary ones.
+    return is_aligned and is_large and target.dtype >= DType.float32 and target not in op.reads
 
 
 def split_reducing_stores(op: Map, shape: Shape) -> tuple[dict[Store, Tensor], list[Map]]:

@@ -25,6 +25,10 @@ class Target:
         return self.triple.startswith("x86_64")
 
     @property
+    def is_amd(self) -> bool:
+        return self.has("sse4a")  # Intel never adopted this extension.
+
+    @property
     def has_bfloat16(self) -> bool:
         """Whether it has AVX-512 BF16, which rounds to bfloat16 and multiplies pairs of such numbers."""
         return self.has("avx512bf16")

@@ -28,6 +28,7 @@ from cnnctl.graph.maths import where
 from cnnctl.graph.ops import Exchange, Map, Op, Store
 from cnnctl.graph.tensor import Tensor
 from cnnctl.job import Job
+from cnnctl.kernels.bfloat16 import round_to_bits
 from cnnctl.kernels.language import bitcast
 from cnnctl.training.step.feed import Feed
 from cnnctl.training.step.parameters import ALIGNMENT, ParameterGroup
@@ -126,7 +127,7 @@ class ShardedUpdate:
         ops: list[Op] = []
         if self._sends_bfloat16:
             outgoing = Tensor(source.shape, DType.uint16, "outgoing", persistent=True)
-            bits = _round_to_bfloat16_bits(source.over(source.shape))
+            bits = round_to_bits(source.over(source.shape).to(DType.float32)).to(DType.int32)
             ops.append(Map(source.shape, (Store(outgoing, bits),), LAYER))
         incoming = Tensor((self._workers, len(own)), outgoing.dtype, "incoming", persistent=True)
         sends = [(w, outgoing.view((len(s),), s.start - start)) for w, s in enumerate(bucket) if s]
@@ -197,13 +198,6 @@ def _move_out_of_matrices(cut: int, matrices: Sequence[ParameterGroup]) -> int:
         if matrix.start < cut < matrix.stop:
             return min(matrix.start, matrix.stop, key=lambda end: abs(end - cut))
     return cut
-
-
-def _round_to_bfloat16_bits(value: Expr) -> Expr:
-    """Round to nearest even with integer arithmetic, because not every device can store bfloat16."""
-    bits = bitcast(value.to(DType.float32), DType.uint32)
-    rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
-    return where(value.equals(value), rounded.to(DType.int32), 0x7FC0)  # The constant is bfloat16's NaN.
 
 
 def _add_all(terms: Sequence[Expr]) -> Expr:
