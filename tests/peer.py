@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from cnnctl.layers import INPUT, Learned, resolve_layers, walk_layers
+from tests.peer_detection import Detect
 
 
 class Peer(nn.Module):
@@ -273,6 +274,7 @@ MODULES = {
     "distance": lambda a, *_: (
         lambda x, y: F.pairwise_distance(x.flatten(1), y.flatten(1), eps=a.eps)[:, None, None, None]
     ),
+    "detect": lambda a, *_: Detect(a.strides),
     "pad": lambda a, *_: nn.ZeroPad2d((*a.padding[1], *a.padding[0])),
     "slice": _make_slice,
     "upsample": lambda a, *_: nn.Upsample(

@@ -8,15 +8,20 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from cnnctl.graph.dtypes import is_float
 from cnnctl.graph.expr import Expr, const
 from cnnctl.graph.maths import maximum
 from cnnctl.graph.ops import Map, Store
 from cnnctl.graph.tensor import Shape, Tensor
 
+LOWEST_INTEGER = 1 - 2**31  # In C, the literal for one less would have a wider type than int.
+
 
 def make_identity(store: Store) -> Expr:
-    """Return the value that a store's reduction starts from: 0 for a sum, minus infinity for a maximum."""
-    return const(0 if store.reduce == "sum" else -math.inf, store.target.dtype.widened)
+    """Return the value that a store's reduction starts from: 0 for a sum, the lowest one for a maximum."""
+    dtype = store.target.dtype.widened
+    lowest = -math.inf if is_float(dtype) else LOWEST_INTEGER
+    return const(0 if store.reduce == "sum" else lowest, dtype)
 
 
 def combine(store: Store, total: Expr, value: Expr) -> Expr:

@@ -69,6 +69,17 @@ CASES = {name: [name] for name in [*PLAIN.split(), "max_pool", "avg_pool", "glob
         {"type": "concat", "from": ["a", "input", "b"]},
     ],
     "distance": [conv("a"), {"type": "distance", "from": ["a", "input"]}],
+    "detect": [
+        *(
+            conv("a", 2),
+            conv(),
+            *one("tanh", name="b"),
+            conv("c", 2, stride=2),
+            conv(),
+            *one("tanh", name="d"),
+        ),
+        {"type": "detect", "from": ["a", "b", "c", "d"], "strides": [1, 2]},
+    ],
     "shared conv": [conv("a.b"), "tanh", conv(share="a.b", dilation=2)],
     "shared batch_norm": [*one("batch_norm", name="n"), "tanh", *one("batch_norm", share="n")],
     "stop_gradient": one("residual", layers=[conv(), "stop_gradient", conv()]),

@@ -102,6 +102,7 @@ def test_the_network_has_every_layer_and_loss(start):
     used = {
         each.type for each in (*walk_layers(job.model.layers), *(head.loss for head in job.heads.values()))
     }
+    used |= {"detect", "task_aligned"}  # They need boxes, so test_detection.py makes these checks for them.
     assert used == {
         n for n, kind in (Layer.registry | Loss.registry).items() if kind.__module__.startswith("cnnctl.")
     }

@@ -7,5 +7,6 @@ from cnnctl.layers.losses.pointwise import Pointwise
 from cnnctl.layers.losses.sigmoid import SigmoidLoss
 from cnnctl.layers.losses.softmax import CrossEntropy, SoftmaxLoss
 from cnnctl.layers.losses.dice import Dice
+from cnnctl.layers.losses.detection import TaskAligned
 
-__all__ = ["CrossEntropy", "Dice", "Loss", "Pointwise", "SigmoidLoss", "SoftmaxLoss"]
+__all__ = ["CrossEntropy", "Dice", "Loss", "Pointwise", "SigmoidLoss", "SoftmaxLoss", "TaskAligned"]

@@ -22,6 +22,14 @@ from cnnctl.layers.losses.terms import (
 )
 
 
+def compute_log_sigmoids(x: Expr) -> tuple[Expr, Expr]:
+    """Return log(sigmoid(x)) and log(sigmoid(-x))."""
+    # -log(sigmoid(-x)) is max(x, 0) + log(1 + exp(-|x|)), which cannot overflow. The maximum is written as
+    # (|x| + x) / 2, because max(x, 0) would give a wrong gradient at x = 0.
+    log_term = log(1 + exp(-abs(x)))
+    return 0.5 * (x - abs(x)) - log_term, -0.5 * (x + abs(x)) - log_term
+
+
 class SigmoidLoss(ClassWeightedLoss):
     """The base class of losses that take the sigmoid of each output, and average over a sample's outputs."""
 
@@ -41,12 +49,7 @@ class SigmoidLoss(ClassWeightedLoss):
             x = output.at(*position)
             t = read_target(target, position, graph.precision.real)
             weight = read_class_weight(class_weights, position[3])
-            # -log(sigmoid(-x)) is max(x, 0) + log(1 + exp(-|x|)), which cannot overflow. The maximum is
-            # written as (|x| + x) / 2, because max(x, 0) would give a wrong gradient at x = 0.
-            log_term = log(1 + exp(-abs(x)))
-            log_yes = 0.5 * (x - abs(x)) - log_term
-            log_no = -0.5 * (x + abs(x)) - log_term
-            return self.formula(log_yes, log_no, t, weight) * (1 / output.shape[3])
+            return self.formula(*compute_log_sigmoids(x), t, weight) * (1 / output.shape[3])
 
         return sum_per_sample(graph, output, target, compute_term)
 
