@@ -85,8 +85,9 @@ def test_an_object_between_the_anchor_points_is_learned():
     detector = Detector(boxes=1)
     maps = [np.full(x.shape, -4.6 if "scores" in name else 0.0) for name, x in detector.maps.items()]
     target = np.array([[[15, 23, 17, 25, 2]]] * ROWS)  # The nearest anchor points are 3 pixels outside it.
-    for rate in np.linspace(0.4, 0, 120):
-        maps = [x - rate * np.sign(dx) for x, dx in zip(maps, detector.run("reference", maps, target)[1])]
+    for box_rate in np.geomspace(0.4, 0.002, 60):
+        gradients = detector.run("reference", maps, target)[1]
+        maps = [x - rate * np.sign(dx) for x, dx, rate in zip(maps, gradients, [0.2, box_rate] * 3)]
     output = Detect(STRIDES)(*(torch.tensor(x).permute(0, 3, 1, 2) for x in maps)).permute(0, 2, 3, 1)
     ((*corners, label, score),) = select_boxes(output.numpy(), 0.25, 0.6, 10)[0]
     assert label == 2 and score > 0.8 and corners == pytest.approx([15, 23, 17, 25], abs=0.2)

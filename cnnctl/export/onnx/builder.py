@@ -37,9 +37,13 @@ class GraphBuilder:
         self._rows_of: dict[str, str] = {}  # This has the rows from which each 1x1 feature map was made.
 
     def add(self, op: str, *inputs: str, **attributes: Any) -> str:
+        return self.add_with_outputs(op, 1, *inputs, **attributes)[0]
+
+    def add_with_outputs(self, op: str, count: int, *inputs: str, **attributes: Any) -> list[str]:
         name = f"{self.layer}/{op}_{len(self._nodes)}"
-        self._nodes.append(helper.make_node(op, inputs, [name], name, **attributes))
-        return name
+        outputs = [name, *(f"{name}_{number}" for number in range(1, count))]
+        self._nodes.append(helper.make_node(op, inputs, outputs, name, **attributes))
+        return outputs
 
     def add_constant(self, array: NDArray[Any], name: str = "") -> str:
         name = name or f"{self.layer}/constant_{len(self._constants)}"
@@ -83,7 +87,7 @@ class GraphBuilder:
         nodes = [helper.make_node("Identity", [port.value], [name], name) for name, port in outputs.items()]
         needed = {port.value for port in outputs.values()}
         for node in reversed(self._nodes):
-            if node.name in needed:
+            if needed.intersection(node.output):
                 nodes.append(node)
                 needed.update(node.input)
         constants = [

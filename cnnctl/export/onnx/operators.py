@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from cnnctl.export.onnx.builder import GraphBuilder
 from cnnctl.layers import Layer, Learned, activations, linear, norms, pooling, resampling
+from cnnctl.layers.detection import CORNERS, LARGEST_LOG_SIZE, PRIOR_SIDE, Detect
 from cnnctl.training.storage.checkpoint import Arrays
 
 END = 2**31 - 1  # As the bound of a slice, this means the end of any axis.
@@ -188,6 +189,30 @@ def _add_upsample_to(layer: resampling.UpsampleTo, context: Context, x: Value, r
     return y
 
 
+def _add_detect(layer: Detect, context: Context, *maps: Value) -> str:
+    graph, levels = context.graph, []
+    for logits, boxes, stride in zip(maps[::2], maps[1::2], layer.strides):
+        offsets, log_sizes = (graph.slice(boxes.name, {1: range(first, first + 2)}) for first in (0, 2))
+        centres = graph.add("Add", offsets, _add_cell_centres(context, boxes))
+        sizes = graph.add("Exp", graph.add("Min", log_sizes, graph.add_floats(LARGEST_LOG_SIZE)))
+        halves = graph.add("Mul", sizes, graph.add_floats(PRIOR_SIDE / 2))
+        corners = graph.add("Concat", *(graph.add(op, centres, halves) for op in ("Sub", "Add")), axis=1)
+        cells = graph.add("Concat", graph.add("Mul", corners, graph.add_floats(stride)), logits.name, axis=1)
+        levels.append(graph.reshape(cells, [CORNERS + logits.channels, -1, 1]))
+    return graph.add("Concat", *levels, axis=2)
+
+
+def _add_cell_centres(context: Context, x: Value) -> str:
+    """Return a map with two channels: each cell's column and its row, plus a half."""
+    graph = context.graph
+    if not context.free_size:
+        return graph.add_floats(np.indices((x.height, x.width))[None, ::-1] + 0.5)
+    shape = graph.add("Shape", graph.slice(x.name, {0: range(1), 1: range(1)}))
+    ones = graph.add("Expand", graph.add_floats(1), shape)
+    counts = [graph.add("CumSum", ones, graph.add_integers(axis)) for axis in (3, 2)]
+    return graph.add("Sub", graph.add("Concat", *counts, axis=1), graph.add_floats(0.5))
+
+
 def _add_relu6(layer: activations.ReLU6, context: Context, x: Value) -> str:
     return context.graph.add("Clip", x.name, context.graph.add_floats(0), context.graph.add_floats(6))
 
@@ -239,6 +264,7 @@ OPERATORS: dict[str, Callable[..., str]] = {
     "upsample": _add_upsample,
     "upsample_to": _add_upsample_to,
     "concat": _use_operator("Concat", axis=1),
+    "detect": _add_detect,
     "softmax": _use_operator("Softmax", axis=1),
     "relu": _use_operator("Relu"),
     "sigmoid": _use_operator("Sigmoid"),
