@@ -1,11 +1,12 @@
 """Peak memory and time of training at levels 2 and 3, beside PyTorch's.
 
-    python -m benchmarks.memory [NETWORK:BATCH ...]
+    python -m benchmarks.memory [NETWORK:BATCH ...] [--precisions float32 bfloat16]
     python -m benchmarks.memory --pools
 
 Each peak is the resident set of a process of its own that takes two steps of SGD with momentum on the CPU.
-"Idle" is what that process held before it allocated anything for the network. The two levels are then
-timed in turns. --pools only plans: it sets each zoo network's pools beside the peak of their live bytes.
+"Idle" is what that process held before it allocated anything for the network. PyTorch runs in float32.
+Our precisions and levels are timed in turns. --pools only plans: it sets each zoo network's pools beside the
+peak of their live bytes.
 """
 
 import argparse
@@ -30,11 +31,11 @@ def layers_of(name):
     return [*zoo_entry(name).layers, *[Layer.parse("global_avg_pool")] * (name == "unet")]
 
 
-def planned(name, batch, level):
+def planned(name, batch, level, precision="float32"):
     entry = zoo_entry(name)
     settings = {"data": {"train": "unread"}, "model": {"layers": layers_of(name)}, "device": "cpu"}
     training = {"train": {"batch_size": batch}, "optimizer": {"type": "sgd", "momentum": 0.9}}
-    job = parse_job(settings | training | {"memory": level})
+    job = parse_job(settings | training | {"memory": level, "precision": precision})
     step, planner = build_step(job, random_data(entry.input, entry.classes, batch))
     return step, planner.plan()
 
@@ -43,8 +44,8 @@ def peak_bytes():
     return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # Linux counts kibibytes
 
 
-def ours(name, batch, level):
-    step, plans = planned(name, batch, level)
+def ours(name, batch, level, precision):
+    step, plans = planned(name, batch, level, precision)
     predicted, idle = plans.device_bytes, psutil.Process().memory_info().rss
     time_steps(start_trainer(step, plans), 2)
     return peak_bytes(), idle, predicted
@@ -72,22 +73,23 @@ def alone(function, *arguments):
         return pool.submit(function, *arguments).result()
 
 
-def least_seconds(name, batch):
-    trainers = [start_trainer(*planned(name, batch, level)) for level in (2, 3)]
+def least_seconds(name, batch, settings):
+    trainers = [start_trainer(*planned(name, batch, *each)) for each in settings]
     turns = [[time_steps(trainer, 1) for trainer in trainers] for _ in range(TURNS)]
     return [min(times) for times in zip(*turns)]
 
 
-def compare(name, batch):
-    seconds = least_seconds(name, batch)  # which also leaves the kernels compiled
+def compare(name, batch, precisions):
+    settings = [(level, precision) for precision in precisions for level in (2, 3)]
+    seconds = least_seconds(name, batch, settings)  # This also leaves the kernels compiled.
     rival, idle = alone(theirs, name, batch)
     print(f"| {name}, {batch} | PyTorch | {rival / 1e6:,.0f} | 100% | {(rival - idle) / 1e6:,.0f} | | |")
-    for level, taken in zip((2, 3), seconds):
-        peak, idle, predicted = alone(ours, name, batch, level)
+    for (level, precision), taken in zip(settings, seconds):
+        peak, idle, predicted = alone(ours, name, batch, level, precision)
         sizes = (
-            f"{peak / 1e6:,.0f} | {peak / rival:.0%} | {(peak - idle) / 1e6:,.0f} | {predicted / 1e6:,.0f}"
+            f"{peak / 1e6:,.0f} | {peak / rival:.1%} | {(peak - idle) / 1e6:,.0f} | {predicted / 1e6:,.0f}"
         )
-        print(f"| | level {level} | {sizes} | {taken / seconds[0]:.2f} |", flush=True)
+        print(f"| | {precision}, level {level} | {sizes} | {taken / seconds[0]:.2f} |", flush=True)
 
 
 def pools(name, batch=32):
@@ -102,6 +104,7 @@ def pools(name, batch=32):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("networks", nargs="*", default=["resnet50:64"])
+    parser.add_argument("--precisions", nargs="+", default=["float32", "bfloat16"])
     parser.add_argument("--pools", action="store_true")
     options = parser.parse_args()
     if options.pools:
@@ -114,7 +117,7 @@ def main():
         "| Network, batch | | Peak, MB | Of PyTorch's | Less idle | Predicted | Time |\n" + "|---" * 7 + "|"
     )
     for name, _, batch in (network.partition(":") for network in options.networks):
-        compare(name, int(batch or 32))
+        compare(name, int(batch or 32), options.precisions)
 
 
 if __name__ == "__main__":

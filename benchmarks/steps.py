@@ -1,10 +1,12 @@
 """Whole training steps, cnnctl beside PyTorch in each of its modes.
 
     python -m benchmarks.steps [NETWORK ... | families] [--eager] [--untuned] [--device cuda] [--batch N]
+    python -m benchmarks.steps --precision bfloat16 --modes "eager channels-last"
 
 Both start from the same weights and must agree on one step before either is timed. Then they take turns,
 and each figure is the median of the turns. cnnctl's step includes gathering and normalising its batch;
-PyTorch is handed a finished one. On an NVIDIA card it replays its step as a CUDA graph, in our precision.
+PyTorch is handed a finished one. It uses autocast where our maps are bfloat16. On an NVIDIA card it replays
+its step as a CUDA graph.
 """
 
 import argparse
@@ -70,9 +72,9 @@ def settings_of(name, device, batch=None):
     }
 
 
-def start(name, device, tuned, batch=None):
+def start(name, device, tuned, batch=None, precision="auto"):
     data, settings = settings_of(name, device, batch)
-    trainer = synthetic_trainer(data, **settings)
+    trainer = synthetic_trainer(data, **settings, precision=precision)
     if tuned or trainer.executor.plans.backend.searches_when_untuned:
         step, planner = build_step(trainer.step.job, data, trainer.executor.plans.backend)
         if tuned:
@@ -144,7 +146,7 @@ def time_rival(step, count):
 
 def compare(name, modes, device, options):
     """Prints the network's row, and returns its speed-up."""
-    trainer = start(name, options.device, not options.untuned, options.batch)
+    trainer = start(name, options.device, not options.untuned, options.batch, options.precision)
     timers = contestants(trainer, modes, device, options.bfloat16)
     if options.compile_only:
         return None
@@ -164,6 +166,7 @@ def main():
     )
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda", "opencl"])
     parser.add_argument("--eager", action="store_true", help="leave out torch.compile, which takes minutes")
+    parser.add_argument("--precision", default="auto", choices=["auto", "float32", "bfloat16"])
     parser.add_argument("--bfloat16", action="store_true", help="for PyTorch, even where we use float32")
     parser.add_argument("--untuned", action="store_true", help="take the algorithms that `train` would")
     parser.add_argument("--batch", type=int, help="instead of each network's own")
