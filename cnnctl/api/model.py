@@ -136,7 +136,8 @@ class Model:
 
     @cached_property
     def _network(self) -> TrainedNetwork:
-        return TrainedNetwork(self.job, self.signature, self._checkpoint.weights.tensors)
+        weights, platform = self._checkpoint.weights.tensors, self._checkpoint.record.platform
+        return TrainedNetwork(self.job, self.signature, weights, platform)
 
     @cached_property
     def _columns(self) -> Columns:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
 
-from cnnctl.data import Data, Samples, Signature, SplitRow, audit
+from cnnctl.data import Data, Samples, SplitRow, audit
 from cnnctl.data.split import SplitRecord
 from cnnctl.errors import RunError
 from cnnctl.job import Job, dump_job
@@ -25,10 +25,11 @@ from cnnctl.training.resuming import (
 )
 from cnnctl.training.splits import read_split
 from cnnctl.training.step.algorithms import AlgorithmRecord
+from cnnctl.training.step.device import keep_recorded_precision
 from cnnctl.training.step.planner import StepPlans
 from cnnctl.training.step.program import Step
 from cnnctl.training.step.trainer import Trainer
-from cnnctl.training.storage.checkpoint import Progress, read_checkpoint
+from cnnctl.training.storage.checkpoint import Progress, Record, read_checkpoint
 from cnnctl.training.storage.files import explain_write_errors, write_file
 from cnnctl.training.storage.folder import RunFolder, claim_folder
 from cnnctl.training.storage.tables import encode_csv
@@ -64,8 +65,12 @@ def run_job(
 ) -> Run:
     """Train the job, and write its test scores and its report. A job with a mistake leaves no folder."""
     earlier = _read_earlier_run(RunFolder(out), job, resume) if out else None
-    signature, split = earlier or (None, None)
     backend = strategy.open_backend(job)
+    signature, split = None, None
+    if earlier:
+        record, split = earlier
+        signature = record.signature
+        job = keep_recorded_precision(job, backend, signature.preprocessing.size, record.platform)
     step, planner, weights = prepare(job, watcher, backend, signature=signature, split=split)
     data = step.data
     if not earlier:
@@ -106,7 +111,7 @@ def run_job(
         return _conclude(folder, step, plans, progress, reporter, strategy)
 
 
-def _read_earlier_run(folder: RunFolder, job: Job, resume: bool) -> tuple[Signature, SplitRecord] | None:
+def _read_earlier_run(folder: RunFolder, job: Job, resume: bool) -> tuple[Record, SplitRecord] | None:
     """Look at the folder before it is locked, so that a refusal does not wait until the data is read."""
     folder.require_free(resume)
     found = folder.read_latest_checkpoint(note=lambda _: None)
@@ -114,7 +119,7 @@ def _read_earlier_run(folder: RunFolder, job: Job, resume: bool) -> tuple[Signat
         return None
     checkpoint, path = found
     require_same_job(checkpoint.record, job, folder.path)
-    return checkpoint.record.signature, read_split(checkpoint, path)
+    return checkpoint.record, read_split(checkpoint, path)
 
 
 def _write_setup_files(folder: RunFolder, job: Job, data: Data, plans: StepPlans) -> None:

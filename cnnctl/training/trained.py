@@ -16,7 +16,7 @@ from cnnctl.data.batches.inference import count_rows
 from cnnctl.errors import InputError
 from cnnctl.job import Job
 from cnnctl.tasks.scoring import Batch
-from cnnctl.training.step.device import select_backend, select_precision
+from cnnctl.training.step.device import keep_recorded_precision, select_backend, select_precision
 from cnnctl.training.step.inference import Inference, Predictor
 from cnnctl.training.step.planner import MemoryShortage, plan_inference
 from cnnctl.training.storage.checkpoint import Arrays
@@ -29,12 +29,15 @@ _DEVICE_LOCK = threading.Lock()  # Threads that predict share buffers, scratch m
 class TrainedNetwork:
     """Compiles each batch size when it is first needed. Batch sizes are powers of two, so there are few."""
 
-    def __init__(self, job: Job, signature: Signature, weights: Arrays) -> None:
+    def __init__(self, job: Job, signature: Signature, weights: Arrays, platform: str = "") -> None:
+        """`platform` is the one that the checkpoint records, if its precision should be kept."""
         self._job = job
         self._signature = signature
         self._weights = weights
         self._backend = select_backend(job)
-        self._precision = select_precision(job, self._backend, signature.preprocessing.size)
+        size = signature.preprocessing.size
+        recorded = keep_recorded_precision(job, self._backend, size, platform)
+        self._precision = select_precision(recorded, self._backend, size)
         self._max_rows = _choose_max_rows(job, signature)
         self._predictors: dict[int, Predictor] = {}
 

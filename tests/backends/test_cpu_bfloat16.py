@@ -117,4 +117,4 @@ def test_a_run_follows_float32_and_repeats_its_bits_after_a_resume_at_another_le
 
     with pytest.raises(cnnctl.Interrupted):
         train("stopped", "precision=bfloat16", "memory.level=1", watcher=Stopper(STEPS + 1))
-    assert train("stopped", "precision=bfloat16", "memory.level=3", resume=True) == narrow
+    assert train("stopped", "memory.level=3", resume=True) == narrow  # `auto` keeps the run's precision.

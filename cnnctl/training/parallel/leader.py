@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from cnnctl.backends.base import Backend
 from cnnctl.compiler.choices import Choices
-from cnnctl.data import Data, Samples
+from cnnctl.data import Samples
 from cnnctl.data.samples import Indices
 from cnnctl.errors import InputError
 from cnnctl.graph.tensor import Tensor
@@ -72,12 +72,12 @@ class Leader(Strategy):
 
     def plan(self, step: Step, planner: StepPlanner, recorded: Choices, watcher: Watcher) -> StepPlans:
         """Have worker 0 choose the convolution algorithms, because it may have to time them on its card."""
-        self._load_data(step.data)
+        self._load_data(step)
         return planner.plan(self.call("search_algorithms", recorded)[0])
 
     def create_executor(self, step: Step, plans: StepPlans) -> Executor:
         if not self._is_linked:
-            self._load_data(step.data)
+            self._load_data(step)
             self.call("plan", plans.choices)
             notes = [note for own in self.call("link") for note in own]
             for note in dict.fromkeys(notes):
@@ -87,9 +87,10 @@ class Leader(Strategy):
         min_steps = STEPS_PER_STALENESS * parallel.staleness if parallel.mode == "async" else 1
         return RemoteExecutor(self, step.data.splits, step.batching.stride, max(1, min_steps))
 
-    def _load_data(self, data: Data) -> None:
+    def _load_data(self, step: Step) -> None:
         if not self._is_loaded:
-            _require_equal(self.call("load_data", data.signature, data.split_record))
+            data = step.data
+            _require_equal(self.call("load_data", data.signature, data.split_record, step.job.precision))
             self._is_loaded = True
 
 

@@ -115,8 +115,10 @@ class Worker:
         """Worker 0 answers a question about its card, for a leader that must not open the card itself."""
         return getattr(self.backend, method)(*arguments) if self._group.rank == 0 else None
 
-    def load_data(self, signature: Signature, split: SplitRecord) -> dict[str, Any]:
+    def load_data(self, signature: Signature, split: SplitRecord, precision: str) -> dict[str, Any]:
         """Read the data and build the step. Return everything that must be equal on all workers."""
+        if self._job.precision == "auto":  # The leader may have taken its precision from a checkpoint.
+            self._job = self._job.model_copy(update={"precision": precision})
         if not self._has_adopted:
             self._step, self._planner, _ = prepare(
                 self._job, Watcher(), self.backend, self._group.rank, signature, split

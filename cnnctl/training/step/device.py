@@ -30,6 +30,20 @@ def select_precision(job: Job, backend: Backend, size: tuple[int, int]) -> Preci
     return Precision(DType[job.precision], backend.float64_sums)
 
 
+def keep_recorded_precision(job: Job, backend: Backend, size: tuple[int, int], platform: str) -> Job:
+    """Make `auto` mean the precision of a run's recorded `platform`, on the kind of device that it ran on.
+
+    The run may have asked for that precision, or `auto` may have meant something else when it was trained.
+    """
+    device, recorded = platform.partition(" ")[0], platform.rpartition(" ")[2]
+    is_same_kind = device.partition(":")[0] == backend.name.partition(":")[0]
+    is_offered = any(dtype.name == recorded for dtype in backend.precisions)
+    if job.precision != "auto" or not (is_same_kind and is_offered):
+        return job
+    is_default = select_precision(job, backend, size).storage.name == recorded
+    return job if is_default else job.model_copy(update={"precision": recorded})
+
+
 def describe_platform(backend: Backend, precision: Precision) -> str:
     """Name what the bits of a run depend on, apart from its job and its data."""
     return f"{backend.name} ({backend.description}), {precision.storage.name}"
