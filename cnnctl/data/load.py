@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -31,7 +32,7 @@ from cnnctl.data.spec import DataSpec, locate
 from cnnctl.data.split import Side, SplitRecord, TrainedOn, restore_split, split_samples
 from cnnctl.data.split.groups import refuse_shared_groups
 from cnnctl.data.tables.encoders import Encoders
-from cnnctl.errors import InputError
+from cnnctl.errors import DataWarning, InputError
 from cnnctl.layers import OUTPUT
 from cnnctl.tasks import Task
 from cnnctl.tasks.annotations import Labels
@@ -78,6 +79,7 @@ def load_data(
         note for source in sources.values() for note in source.notes if source is first or not source.features
     ]
     notes += check_unreadable(list(splits.values()), spec.unreadable)
+    notes += [note for samples in splits.values() for note in _list_target_notes(samples, tasks)]
     whole = splits["train"]
     if isinstance(earlier, SplitRecord):
         split, seen = restore_split(first, whole, spec, tasks, earlier.sides), earlier.trained_on
@@ -96,6 +98,8 @@ def load_data(
             inputs=choose_preprocessing(spec, expected, decodings, first.features, encoders, train),
             outputs={name: task.fit_scaling(train.targets[name], train.rows) for name, task in tasks.items()},
         )
+    for name, task in expected.outputs.items():
+        notes += task.list_training_notes(train.targets[name], train.rows)
     for augmentation in spec.augment:
         augmentation.check(expected)
     return Data(
@@ -107,6 +111,10 @@ def load_data(
         (*notes, *split.notes),
         Origins(replace(whole, inputs=train.inputs), split.sides, seen, split.near_copies),
     )
+
+
+def _list_target_notes(samples: Samples, tasks: Mapping[str, Task]) -> list[str]:
+    return [note for name, y in samples.targets.items() for note in tasks[name].kind.list_notes(y)]
 
 
 def _divide_samples(given: Mapping[str, Samples], sides: Array, spec: DataSpec) -> dict[str, Samples]:
@@ -139,6 +147,8 @@ def load_samples(
     require_tables(source, signature.encoders)
     samples, _ = prepare_samples(source, signature.outputs, fix_policies(signature.inputs), progress)
     check_unreadable([samples], unreadable)
+    for note in _list_target_notes(samples, signature.outputs):
+        warnings.warn(note, DataWarning, stacklevel=2)
     if not whole and Path(source.origin).is_dir() and (splits := source.splits):
         is_held_out = np.array(splits)[samples.rows] == ("test" if "test" in splits else "val")
         samples = replace(samples, rows=samples.rows[is_held_out])

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import statistics
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,6 +22,8 @@ from cnnctl.layers import INPUT, OUTPUT
 from cnnctl.spec import describe_unknown
 from cnnctl.tasks import Task
 from cnnctl.tasks.annotations import Annotation
+from cnnctl.tasks.arrays import Array
+from cnnctl.tasks.boxes import BoxSet, Role, measure_areas
 
 if TYPE_CHECKING:
     from cnnctl.data.layouts import Recognition
@@ -43,6 +47,8 @@ class Survey:
     data_settings: Mapping[str, str] = field(default_factory=dict)  # that were inferred from the files
     task_lines: Sequence[str] = ()  # YAML for the task's settings, if the job must give more than its type
     left_out: dict[str, str] = field(default_factory=dict)  # why each of a table's other columns is not used
+    # These are the 10th, 50th and 90th percentiles of the square roots of the boxes' areas, at `size`.
+    box_sides: tuple[float, ...] = ()
 
 
 def survey(
@@ -86,6 +92,9 @@ def survey(
     fitted = Task.parse(settings).fit_names(annotation)
     y = fitted.read_targets(annotation)
     counts = fitted.count_classes(y, rows.astype(np.int32)) if isinstance(y, np.ndarray) else None
+    box_sides: tuple[float, ...] = ()
+    if isinstance(y, BoxSet):
+        counts, box_sides = _describe_boxes(y, rows.tolist(), (height, width))
     table = source.tables.get(INPUT)
     left_out = (
         {**table.left_out, **find_unfit_columns(table, np.asarray(y))} if table and not features else {}
@@ -106,6 +115,21 @@ def survey(
         source.settings,
         _format_settings(settings) if len(settings) > 1 else (),
         left_out if kept else {},
+        box_sides,
+    )
+
+
+def _describe_boxes(given: BoxSet, rows: list[int], size: tuple[int, int]) -> tuple[Array, tuple[float, ...]]:
+    """Count the objects of each class, and measure them as if all images had this size."""
+    counts, sides = Counter[str](), []
+    for image in (given.images[row] for row in rows):
+        boxes = [box for box in image.boxes if box.role == Role.ordinary]
+        counts.update(box.label for box in boxes)
+        areas = measure_areas(np.reshape([box.corners for box in boxes], (-1, 4)))
+        whole = 1 if image.is_relative else math.prod(image.size or size)
+        sides += np.sqrt(areas[np.isfinite(areas)] / whole * math.prod(size)).tolist()
+    return np.array([counts[name] for name in given.names]), tuple(
+        np.percentile(sides or [0], (10, 50, 90)).tolist()
     )
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from cnnctl.errors import InputError
 from cnnctl.spec import describe_unknown
 from cnnctl.tasks.arrays import Array, Indices
+from cnnctl.tasks.boxes import BoxSet
 from cnnctl.tasks.masks import Masks
 
 LARGEST = 1e38  # No number may be larger, because float32 holds little more.
@@ -41,7 +42,7 @@ class Numbers(NamedTuple):
 class Annotation:
     """The columns, array or folders that hold one output's targets.
 
-    A task asks for them as classes, numbers, flags or masks. A form that they cannot take is refused.
+    A task asks for them as classes, numbers, flags, masks or boxes. A form that they lack is refused.
     """
 
     origin: str
@@ -70,6 +71,9 @@ class Annotation:
 
     def read_masks(self) -> Masks:
         raise self._explain_missing("masks")
+
+    def read_boxes(self) -> BoxSet:
+        raise self._explain_missing("boxes")
 
     def describe_row(self, row: int) -> str:
         return f"{self.origin}, sample {row}"

@@ -137,6 +137,10 @@ class Task(TypedSpec):
         """Return the task with the scaling of its targets fitted to these training rows."""
         return self
 
+    def list_training_notes(self, y: Array, rows: Indices) -> list[str]:
+        """Tell the user about anything in these training rows that the loss will not see."""
+        return []
+
     def encode_targets(self, y: Array) -> Array:
         """Convert stored targets to the values that the loss takes."""
         return y
@@ -180,6 +184,10 @@ class Task(TypedSpec):
         return {"label": self.format_target(y), **self.make_prediction("", answer, 1).cells()}
 
     # Scores. In these methods, `tally` comes from `kind.start_tally`, and has been given every batch.
+
+    def prepare_for_tally(self, values: Array) -> Array:
+        """Convert the network's output for a batch to what the tally takes."""
+        return values
 
     @abstractmethod
     def measure(self, tally: Any) -> dict[str, Array]:

@@ -14,6 +14,7 @@ from cnnctl.tasks.base import Outputs, Scores, Task
 Batch = Mapping[str, Outputs]  # The keys are the names of the network's outputs.
 SHARES = {"accuracy", "precision", "recall", "iou", "average_precision"}
 SHARES |= {"mean_recall", "mean_iou", "mean_dice", "mean_ap", "mean_f1"}
+SHARES |= {"map", "map_50", "map_75", "ap", "ap_50"}
 
 
 def is_share(metric: str) -> bool:
@@ -93,7 +94,7 @@ class Scoreboard:
         for name, (values, targets, losses, weights) in batch.items():
             assert targets is not None and losses is not None
             weights = np.ones(len(losses)) if weights is None else weights
-            self._tallies[name].add(values, targets)
+            self._tallies[name].add(self._scorer.tasks[name].prepare_for_tally(values), targets)
             self._losses[name].append(losses.reshape(self._passes, -1))
             self._loss_weights[name].append(weights.reshape(self._passes, -1))
 

@@ -24,6 +24,7 @@ def run_assembly(
     mean=None,
     std=None,
     masks=None,
+    task="segmentation",
 ):
     """Row n takes sample n, whose class is n too. Return the network's input and its target."""
     rows, channels = len(images), len(mean or images[0, 0, 0])
@@ -37,7 +38,7 @@ def run_assembly(
     labels = np.arange(rows, dtype=np.int32) if masks is None else masks
     y = Tensor(labels.shape, DType[labels.dtype.name], persistent=True)
     chain = [Augmentation.parse(each) for each in augment]
-    task = {"type": "classification", "classes": [*range(rows)]} if masks is None else "segmentation"
+    task = {"type": "classification", "classes": [*range(rows)]} if masks is None else task
     signature, stored = Signature(inputs={"x": rule}, outputs={"y": task}), Fields({"x": x}, {"y": y})
     outputs = [*assemble(graph, Batch(*scalars), stored, lambda row: row, rows, signature, chain)]
     planned = plan_ops(graph.ops, outputs, backend)

@@ -22,7 +22,7 @@ from cnnctl.graph.expr import NEVER, Expr, Value, const
 from cnnctl.graph.maths import clamp, cos, exp, log, minimum, sqrt, where
 from cnnctl.graph.tensor import Tensor
 from cnnctl.spec import TypedSpec
-from cnnctl.tasks.targets.base import Mix, SourcePosition
+from cnnctl.tasks.targets.base import Mix, Occlusion, SourcePosition, Warp
 
 Pixel = Callable[[Expr, Expr, Expr, Value], Expr]  # This takes a row, y, x and a channel.
 Move = Callable[[Expr, Expr, Expr], tuple[Expr, Expr]]  # This takes a row, y and x, and says where to read.
@@ -42,6 +42,7 @@ class Images:
     mean: Callable[[Value], Expr]  # This gives the value of a channel that normalisation turns into zero.
     source: SourcePosition = lambda n, y, x: (y, x, ~NEVER)  # Targets use this to follow the images.
     mixes: tuple[Mix, ...] = ()
+    changes: tuple[Warp | Occlusion, ...] = ()  # Boxes follow the images through these, one by one.
 
     @property
     def size(self) -> tuple[int, int]:
@@ -54,8 +55,11 @@ class Images:
         """Compute the images into a tensor, for an augmentation that reads each pixel several times."""
         return self.with_pixel(interpolate(self.graph.compute(self.shape, self.pixel).at, self.size))
 
-    def remap(self, move: Move, black: bool = False) -> Images:
-        """Read each pixel from another position. With `black`, one outside is black and has no target."""
+    def remap(self, move: Move, black: bool = False, affine: bool = False) -> Images:
+        """Read each pixel from another position. With `black`, one outside is black and has no target.
+
+        Boxes can follow only a move that is `affine`: any mix of shifting, scaling, turning and shearing.
+        """
 
         def is_shown(y: Expr, x: Expr) -> Expr:
             return is_within(y, 0, self.size[0]) & is_within(x, 0, self.size[1]) if black else ~NEVER
@@ -69,7 +73,8 @@ class Images:
             first_y, first_x, inside = self.source(n, y, x)
             return first_y, first_x, inside & is_shown(y, x)
 
-        return replace(self, pixel=pixel, source=source)
+        warp = Warp(lambda n, part, y, x: move(n, y, x), affine)
+        return replace(self, pixel=pixel, source=source, changes=(*self.changes, warp))
 
 
 def is_within(at: Expr, start: Value, end: Value) -> Expr:
@@ -105,9 +110,9 @@ class RandomNumbers:
         """Store the value of a formula for each row of the batch."""
         return self.graph.compute((self.rows,), formula)
 
-    def uniform(self, name: str, row: Expr) -> Expr:
-        """Return a number in [0, 1)."""
-        return self.batch.uniform(f"{self.stream}.{name}", row, 0, self.graph.precision.real)
+    def uniform(self, name: str, row: Expr, element: Value = 0) -> Expr:
+        """Return a number in [0, 1). A row has another one for each `element`."""
+        return self.batch.uniform(f"{self.stream}.{name}", row, element, self.graph.precision.real)
 
     def draw_between(self, name: str, row: Expr, low: float, high: float) -> Expr:
         if low == high:

@@ -16,7 +16,7 @@ from cnnctl.graph.tensor import Tensor
 from cnnctl.spec import make_field_error
 
 
-def _require_order(pair: tuple[float, float]) -> tuple[float, float]:
+def require_order(pair: tuple[float, float]) -> tuple[float, float]:
     if pair[0] > pair[1]:
         raise ValueError("expected [lowest, highest]")
     return pair
@@ -44,7 +44,7 @@ class Crop(Augmentation):
             )
 
         down, right = shift("y"), shift("x")
-        return images.remap(lambda n, y, x: (y + down.at(n), x + right.at(n)), black=True)
+        return images.remap(lambda n, y, x: (y + down.at(n), x + right.at(n)), black=True, affine=True)
 
 
 class Flip(Augmentation):
@@ -80,8 +80,8 @@ class Flip(Augmentation):
             return where(flips.at(n) > 0, length - 1 - at, at)
 
         if self.direction == "vertical":
-            return images.remap(lambda n, y, x: (mirror(n, y, height), x))
-        return images.remap(lambda n, y, x: (y, mirror(n, x, width)))
+            return images.remap(lambda n, y, x: (mirror(n, y, height), x), affine=True)
+        return images.remap(lambda n, y, x: (y, mirror(n, x, width)), affine=True)
 
 
 class Rotate(Augmentation):
@@ -102,7 +102,7 @@ class Rotate(Augmentation):
             x = middle_x + u * cosine.at(n) - v * sine.at(n)
             return y, x
 
-        return images.remap(turn, black=True)
+        return images.remap(turn, black=True, affine=True)
 
 
 class RandomResizedCrop(Augmentation):
@@ -113,10 +113,10 @@ class RandomResizedCrop(Augmentation):
     """
 
     type: Literal["random_resized_crop"] = "random_resized_crop"
-    scale: Annotated[tuple[Share, Share], AfterValidator(_require_order)] = Field(
+    scale: Annotated[tuple[Share, Share], AfterValidator(require_order)] = Field(
         (0.08, 1.0), description="The window's least and greatest share of the area."
     )
-    ratio: Annotated[tuple[Ratio, Ratio], AfterValidator(_require_order)] = Field(
+    ratio: Annotated[tuple[Ratio, Ratio], AfterValidator(require_order)] = Field(
         (3 / 4, 4 / 3),
         description="Its least and greatest ratio of width to height, relative to the image's.",
     )
@@ -132,4 +132,4 @@ class RandomResizedCrop(Augmentation):
             return lambda n, at: start.at(n) + (at.to(step.dtype) + 0.5) * step.at(n) - 0.5
 
         rows, columns = window("y", images.size[0], -1), window("x", images.size[1], 1)
-        return images.remap(lambda n, y, x: (rows(n, y), columns(n, x)))
+        return images.remap(lambda n, y, x: (rows(n, y), columns(n, x)), affine=True)

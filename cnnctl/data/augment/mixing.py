@@ -14,7 +14,7 @@ from cnnctl.graph.dtypes import DType
 from cnnctl.graph.expr import Expr, Value
 from cnnctl.graph.maths import clamp, sqrt, where
 from cnnctl.graph.tensor import Tensor
-from cnnctl.tasks.targets.base import Mix
+from cnnctl.tasks.targets.base import Mix, Occlusion
 
 
 class Box:
@@ -37,6 +37,9 @@ class Box:
         return is_within(y, self.top.at(n), self.bottom.at(n)) & is_within(
             x, self.left.at(n), self.right.at(n)
         )
+
+    def list_corners(self, n: Expr) -> list[Expr]:
+        return [edge.at(n) for edge in (self.left, self.top, self.right, self.bottom)]
 
     def area(self, n: Expr) -> Expr:
         return (self.bottom.at(n) - self.top.at(n)) * (self.right.at(n) - self.left.at(n))
@@ -61,7 +64,7 @@ class Cutout(Augmentation):
             return where(random.draw_chance(n, self.probability), self.size or (length + 1) // 2, 0)
 
         box = Box(random, images.size, side)
-        return images.with_pixel(
+        return replace(images, changes=(*images.changes, Occlusion(box.list_corners))).with_pixel(
             lambda n, y, x, c: where(box.contains(n, y, x), images.mean(c), images.pixel(n, y, x, c))
         )
 

@@ -33,7 +33,7 @@ class Planes:
         return _store(self.images, pixel)
 
     def remap(self, move: Move) -> Planes:
-        """Read each pixel from the whole-numbered position that `move` gives. One outside is black."""
+        """Read each pixel from the whole-numbered position that an affine `move` gives, or make it black."""
         rows, height, width, _ = self.images.shape
 
         def compute_offset(n: Expr, y: Expr, x: Expr) -> Expr:
@@ -48,7 +48,7 @@ class Planes:
             offset = offsets.at(n, y * width + x)
             return where(offset >= 0, self.values.at(n, c, maximum(offset, 0)), 0.0)
 
-        return _store(self.images.remap(move, black=True), pixel)
+        return _store(self.images.remap(move, black=True, affine=True), pixel)
 
 
 def _store(images: Images, pixel: Pixel) -> Planes:

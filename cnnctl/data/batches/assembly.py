@@ -82,7 +82,7 @@ def assemble(
                     images[name] = augmentation.apply(images[name], random)
         inputs = {name: _normalise(each, rules[name]) for name, each in images.items()}
         main = images[signature.main]
-        augmented = AugmentedBatch(graph, sample, main.size, main.source, main.mixes)
+        augmented = AugmentedBatch(graph, sample, main.size, main.source, main.mixes, main.changes)
         targets = {
             name: signature.outputs[name].kind.augment(y, augmented, signature.widths[name])
             for name, y in stored.targets.items()

@@ -54,7 +54,7 @@ def compute_fingerprint(splits: Mapping[str, Samples], tasks: Mapping[str, Task]
     """Return a digest of all samples and their order. A run can resume only if this has not changed."""
     digest = hashlib.sha256(ascii([list(task.names) for task in tasks.values()]).encode())
     for name, samples in splits.items():
-        parts = _describe_on_canvas(samples, samples.canvas) if samples.canvas else _describe(samples)
+        parts = _describe_on_canvas(samples, samples.canvas) if samples.canvas else _describe(samples, tasks)
         digest.update(f"{name} {len(samples)} ".encode())
         for part in parts:
             digest.update(part)
@@ -67,12 +67,12 @@ def _hash_image(image: Array) -> bytes:
     return digest.digest()
 
 
-def _describe(samples: Samples) -> Iterator[bytes]:
+def _describe(samples: Samples, tasks: Mapping[str, Task]) -> Iterator[bytes]:
     """Yield the bytes that one split adds to the fingerprint."""
     yield str([(x.shape[1:], x.dtype.name) for x in samples.inputs.values()]).encode()
     yield samples.digests[samples.rows].tobytes()
-    for y in samples.targets.values():
-        yield from _describe_targets(y, samples.rows)
+    for name, y in samples.targets.items():
+        yield from _describe_targets(tasks[name].kind.make_hashable(y), samples.rows)
 
 
 def _describe_targets(y: Array, rows: Indices) -> Iterator[bytes]:

@@ -1,7 +1,8 @@
-"""COCO's JSON files, whose polygons and run lengths are drawn into masks of classes."""
+"""COCO's JSON files, with boxes, or with polygons and run lengths that are drawn into masks of classes."""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,16 +11,17 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from cnnctl.data.layouts.base import Confidence, DataLayout, assign_splits
-from cnnctl.data.layouts.boxes import refuse_detection
 from cnnctl.data.layouts.finder import get_finder
 from cnnctl.data.layouts.json_files import explain_structure, mentions_key, read_json
 from cnnctl.data.layouts.tree import Tree
 from cnnctl.data.samples import Array
 from cnnctl.data.sources import Columns, Source
 from cnnctl.data.sources.base import make_source
+from cnnctl.data.sources.boxes import make_box, make_box_source, parse_size
 from cnnctl.data.sources.drawn_masks import DrawnMasks, check_canvas, number_classes, read_image_size
 from cnnctl.data.sources.own_splits import keep_if_complete
 from cnnctl.errors import InputError
+from cnnctl.tasks.boxes import GivenBox, GivenBoxes, Role, enclose_points
 from cnnctl.tasks.masks import IGNORED
 
 OPENED_FILES = 40  # With more JSON files than this, only those with COCO's usual names are opened.
@@ -54,6 +56,7 @@ class Coco(DataLayout):
         path = min(documents, key=lambda path: get_finder(tree).find_split(path) != "train")
         with explain_structure(path, "COCO"):
             has_outlines = any(each.get("segmentation") for each in documents[path]["annotations"])
+        has_outlines = has_outlines and columns.hints.task != "detection"
         return cls(
             tree=tree,
             reason=f"{tree.describe(path)} has COCO {'polygons or run lengths' if has_outlines else 'boxes'}",
@@ -63,19 +66,23 @@ class Coco(DataLayout):
         )
 
     def read(self, columns: Columns) -> Source:
-        if self.targets == "boxes":
-            raise refuse_detection(self)
         pictures, splits, categories = list[CocoImage](), list[str | None](), list[str]()
-        files = assign_splits(self.tree, list(self.documents))
+        files, boxes = assign_splits(self.tree, list(self.documents)), dict[str, GivenBoxes]()
         for path, split in files.items():
             with explain_structure(path, "COCO"):
                 own, names = self._read_document(path)
+                if self.targets == "boxes":
+                    _add_boxes(boxes, own, path)
             pictures += own
             splits += [split] * len(own)
             categories += names
         if not pictures:
             raise InputError(f"{next(iter(files))}: lists no images.")
         used = {name for picture in pictures for name, _ in picture.objects}
+        if self.targets == "boxes":
+            source = make_box_source(self.tree.path, boxes, (name for name in categories if name in used))
+            split_of = {picture.path: split for picture, split in zip(pictures, splits)}
+            return replace(source, given_splits=keep_if_complete([split_of[path] for path in boxes]))
         legend, values = number_classes((name for name in categories if name in used), self.tree.path)
         paths = [picture.path for picture in pictures]
         origin = str(self.tree.path)
@@ -105,6 +112,25 @@ class Coco(DataLayout):
                     )
             pictures[annotation["image_id"]].objects.append((names[annotation["category_id"]], annotation))
         return list(pictures.values()), list(names.values())
+
+
+def _add_boxes(boxes: dict[str, GivenBoxes], pictures: list[CocoImage], file: Path) -> None:
+    """Add one file's images. If an earlier file has one of them too, this file's boxes replace those."""
+    if len({picture.path for picture in pictures}) < len(pictures):
+        ((twice, _),) = Counter(picture.path for picture in pictures).most_common(1)
+        raise InputError(f"{file}: lists the image {twice} twice. Export the file again.")
+    for path, size, objects in pictures:
+        own = [_read_box(name, annotation) for name, annotation in objects]
+        boxes[path] = GivenBoxes(f"{file}, {Path(path).name}", own, parse_size(*size))
+
+
+def _read_box(name: str, annotation: dict[str, Any]) -> GivenBox:
+    """COCO gives a box's left, top, width and height. Without a box, an object's polygons give one."""
+    role = Role.crowd if int(annotation.get("iscrowd") or 0) else Role.ordinary
+    if not annotation.get("bbox") and isinstance(polygons := annotation.get("segmentation") or None, list):
+        return make_box(name, enclose_points(np.concatenate(polygons).reshape(-1, 2)), role)
+    left, top, width, height = map(float, annotation["bbox"])
+    return make_box(name, (left, top, left + width, top + height), role)
 
 
 def _is_coco(document: object) -> bool:

@@ -1,4 +1,4 @@
-"""LabelMe's JSON files, one for each image. Their shapes become masks, and their flags classes."""
+"""LabelMe's JSON files, one for each image. Their shapes become masks or boxes, and their flags classes."""
 
 from __future__ import annotations
 
@@ -13,18 +13,19 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from cnnctl.data.layouts.base import Confidence, DataLayout, Targets
-from cnnctl.data.layouts.boxes import find_sidecars, refuse_detection
 from cnnctl.data.layouts.finder import get_finder
 from cnnctl.data.layouts.json_files import explain_structure, mentions_key, read_json
+from cnnctl.data.layouts.sidecars import describe_left_out, find_sidecars
 from cnnctl.data.layouts.tree import Tree, take_evenly
 from cnnctl.data.samples import Array
 from cnnctl.data.sources import Columns, Source
 from cnnctl.data.sources.base import make_source
+from cnnctl.data.sources.boxes import make_box, make_box_source, parse_size
 from cnnctl.data.sources.drawn_masks import DrawnMasks, check_canvas, number_classes, read_image_size
 from cnnctl.data.sources.own_splits import find_split, keep_if_complete
 from cnnctl.data.sources.paths import names_an_image
 from cnnctl.errors import InputError
-from cnnctl.tasks.annotations import Annotation
+from cnnctl.tasks.boxes import GivenBoxes, enclose_points
 from cnnctl.tasks.labels import NameLists
 
 if TYPE_CHECKING:
@@ -58,35 +59,36 @@ class LabelMe(DataLayout):
             return None
         kinds = {str(shape.get("shape_type") or "polygon") for each in documents for shape in each.shapes}
         targets: Targets = "masks" if kinds or columns.hints.task == "segmentation" else "labels"
-        if kinds == {"rectangle"} and columns.hints.task != "segmentation":
+        if columns.hints.task == "detection" or (
+            kinds == {"rectangle"} and columns.hints.task != "segmentation"
+        ):
             targets = "boxes"
-        what = {"masks": "shapes", "boxes": "rectangles", "labels": "flags"}[targets]
+        what = {"masks": "shapes", "boxes": "boxes", "labels": "flags"}[targets]
         reason = f"its images have LabelMe {what}, such as {tree.describe(documents[0].path)}"
         confidence = Confidence.fair if targets == "boxes" else Confidence.good
         return cls(tree=tree, reason=reason, targets=targets, confidence=confidence, paths=paths)
 
     def read(self, columns: Columns) -> Source:
-        if self.targets == "boxes":
-            raise refuse_detection(self)
         documents = [_read_document(Path(path)) for path in self.paths]
         images = [self._find_image(document) for document in documents]
-        origin, notes = str(self.tree.path), []
-        if others := sum(len(folder.images) for folder in self.tree.image_folders) - len(set(images)):
-            notes.append(f"{origin}: left out {others:,} image(s) that have no LabelMe file.")
-        annotation: Annotation
-        if self.targets == "labels":
-            annotation = NameLists(origin, [document.flags for document in documents], self.paths)
+        origin, notes = str(self.tree.path), describe_left_out(self.tree, set(images), "LabelMe")
+        if self.targets == "boxes":
+            source = make_box_source(origin, _collect_boxes(images, documents), notes=notes)
+        elif self.targets == "labels":
+            flags = NameLists(origin, [document.flags for document in documents], self.paths)
+            source = make_source(origin, images, flags, notes)
         else:
             legend, values = number_classes(
                 sorted(name for each in documents for name in each.labels), origin
             )
-            annotation = DrawnMasks(
+            masks = DrawnMasks(
                 origin, images, legend, self.paths, lambda row: _draw(documents[row], images[row], values)
             )
+            source = make_source(origin, images, masks, notes)
         splits = [
             find_split(document.path.parent.relative_to(self.tree.path).parts) for document in documents
         ]
-        return replace(make_source(origin, images, annotation, notes), given_splits=keep_if_complete(splits))
+        return replace(source, given_splits=keep_if_complete(splits))
 
     def _find_image(self, document: Document) -> str:
         """The file's own name comes first, as the name inside goes stale when people rename both files."""
@@ -108,6 +110,29 @@ def _read_document(path: Path) -> Document:
         labels = [str(shape["label"]) for shape in shapes]
         flags = [name for name, is_set in (content.get("flags") or {}).items() if is_set]
         return Document(path, str(content.get("imagePath")), size, shapes, labels, flags)
+
+
+def _collect_boxes(images: Sequence[str], documents: Sequence[Document]) -> dict[str, GivenBoxes]:
+    boxes: dict[str, GivenBoxes] = {}
+    for image, document in zip(images, documents):
+        if image in boxes:
+            raise InputError(f"{boxes[image].origin} and {document.path} label the same image. Remove one.")
+        with explain_structure(document.path, "LabelMe"):
+            boxes[image] = _read_boxes(document)
+    return boxes
+
+
+def _read_boxes(document: Document) -> GivenBoxes:
+    """Each shape gets the box around it. Shapes with the same label and group id are parts of one object."""
+    objects: dict[tuple[str, object], list[Array]] = {}
+    for index, (shape, label) in enumerate(zip(document.shapes, document.labels)):
+        points = np.array(shape["points"], np.float64).reshape(-1, 2)
+        if shape.get("shape_type") == "circle":  # The points are its centre and a point on it.
+            points = points[0] + np.array([[-1], [1]]) * math.dist(*points)
+        is_part = shape.get("group_id") is not None and shape.get("shape_type") != "rectangle"
+        objects.setdefault((label, str(shape["group_id"]) if is_part else index), []).append(points)
+    boxes = [make_box(label, enclose_points(np.concatenate(parts))) for (label, _), parts in objects.items()]
+    return GivenBoxes(str(document.path), boxes, parse_size(*document.size))
 
 
 def _draw(document: Document, image: str, values: Mapping[str, int]) -> Array:

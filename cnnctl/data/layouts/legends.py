@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from cnnctl.data.layouts.tree import Tree
 from cnnctl.data.layouts.words import mentions
@@ -46,20 +47,25 @@ def find_legends(tree: Tree) -> list[Legend]:
     return legends + list(filter(None, map(_read_config, configs[:OPENED_FILES])))
 
 
-def _read_config(path: Path) -> Legend:
-    """Read the `names` or `classes` of a file such as YOLO's data.yaml."""
+def parse_config(path: Path) -> tuple[dict[str, Any], dict[int, str]]:
+    """Return the settings of a file such as YOLO's data.yaml, and its `names` or `classes` by number."""
     import yaml
 
     if not path.is_file() or path.stat().st_size > LARGEST_FILE:
-        return {}
+        return {}, {}
     # This loader keeps everything as text, so a class may be called `no` or `007`.
     with suppress(yaml.YAMLError, RecursionError, AttributeError, TypeError, ValueError):
         config = yaml.load(path.read_bytes(), yaml.BaseLoader)
         names = config.get("names") or config.get("classes")
-        pairs = list(enumerate(names) if isinstance(names, list) else names.items())
-        legend: Legend = {name: int(index) for index, name in pairs}
-        return legend if len(legend) == len(pairs) else {}
-    return {}
+        pairs = enumerate(names) if isinstance(names, list) else names.items()
+        return config, {int(index): name.strip() for index, name in pairs}
+    return {}, {}
+
+
+def _read_config(path: Path) -> Legend:
+    _, names = parse_config(path)
+    legend: Legend = {name: index for index, name in names.items()}
+    return legend if len(legend) == len(names) else {}
 
 
 def _parse_legend(lines: list[str]) -> Legend:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import ClassVar, Self
 
 from cnnctl.data.layouts.base import Confidence, DataLayout, Targets, assign_splits
-from cnnctl.data.layouts.boxes import refuse_detection
+from cnnctl.data.layouts.box_lists import has_boxes, read_box_table
 from cnnctl.data.layouts.finder import get_finder
 from cnnctl.data.layouts.list_files import (
     ImageColumn,
@@ -39,7 +39,7 @@ OPENED_FILES = 30  # With more files than this, only those with the usual names 
 USUAL_STEMS = ("metadata", "_classes", "labels", "train", "val", "valid", "test")
 RESULT_TITLES = {"probability", "prediction"}  # `predict` and `evaluate` write files with these columns.
 MASK_TITLE_WORDS = MASK_WORDS - {"label", "labels"}
-BOX_TITLES = {"xmin", "x_min", "bbox", "boxes", "objects"}
+DETECTION_HEADER = ["path", "class", "score", "x0", "y0", "x1", "y1"]  # `predict` writes this too.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -97,7 +97,7 @@ class ImageList(DataLayout):
         targets: Targets | None = None if any(any(map(names_an_image, own)) for own in others) else "labels"
         if (at := find_run_length_column(column.table, columns)) is not None:
             targets, reason = "masks", f"{reason}, and {column.table.header[at]!r} has run lengths"
-        elif _has_boxes(column.table) and columns.labels and not any(columns.labels.values()):
+        elif has_boxes(column.table, columns):
             targets, reason = "boxes", f"{reason}, and other columns have boxes"
         # A list that only repeats what the folders show gives way to their layout.
         lists_masks = targets == "masks" or any(
@@ -109,8 +109,6 @@ class ImageList(DataLayout):
         return cls(tree=tree, reason=reason, targets=targets, confidence=confidence, lists=lists)
 
     def read(self, columns: Columns) -> Source:
-        if self.targets == "boxes":
-            raise refuse_detection(self)
         splits = assign_splits(self.tree, list(self.lists))
         tables = {path: locate_images(self.lists[path], get_finder(self.tree)) for path in splits}
         source = read_lists(self.tree, tables, splits, self.lists[next(iter(splits))].at, columns)
@@ -139,6 +137,9 @@ def read_lists(
     if (at := find_run_length_column(table, columns)) is not None:
         source, rows = read_run_lengths(table, images, at, [*map(str, kept)], columns)
         row_splits = [row_splits[row] for row in rows]
+    elif has_boxes(table, columns):
+        source = read_box_table(table, images, row_splits, columns)
+        return replace(source, notes=[*source.notes, *notes])
     else:
         source = _read_labels(table, images, columns)
     return replace(source, notes=[*source.notes, *notes], given_splits=keep_if_complete(row_splits))
@@ -184,7 +185,7 @@ def _find_lists(tree: Tree, columns: Columns) -> dict[Path, ImageColumn]:
             continue
         if column is None:
             problems[path] = None
-        elif len(column.table.header) > 1 and RESULT_TITLES.isdisjoint(column.table.header):
+        elif len(column.table.header) > 1 and not _is_result(column.table):
             found[path] = column
     _refuse_broken_lists(tree, problems, found.keys())
     return _prefer_labelled(tree, found, columns)
@@ -227,6 +228,8 @@ def _is_plain_table(column: ImageColumn, columns: Columns) -> bool:
     table, cells, hints = column.table, column.sample(), columns.hints
     if not column.is_sheet or find_run_length_column(table, columns) is not None:
         return False
+    if (hints.task == "detection" or (hints.is_guess and not hints.task)) and has_boxes(table, columns):
+        return False
     paths = [Path(locate_file(str(table.path.parent), cell)) for cell in cells if names_an_image(cell)]
     if any(path.is_file() for path in paths):
         return not _is_one_hot(column, columns)
@@ -245,8 +248,8 @@ def _is_one_hot(column: ImageColumn, columns: Columns) -> bool:
     )
 
 
-def _has_boxes(table: Table) -> bool:
-    return not BOX_TITLES.isdisjoint(map(str.casefold, table.header))
+def _is_result(table: Table) -> bool:
+    return not RESULT_TITLES.isdisjoint(table.header) or table.header == DETECTION_HEADER
 
 
 def _repeats_folders(column: ImageColumn, tree: Tree) -> bool:

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from cnnctl.data.layouts.base import DataLayout
-from cnnctl.data.layouts.boxes import refuse_detection
+from cnnctl.data.layouts.box_lists import CLASS_KEYS
 from cnnctl.data.layouts.finder import PHOTO_WORDS, get_finder
 from cnnctl.data.layouts.list_files import format_cell, make_table
-from cnnctl.data.layouts.lists import BOX_TITLES, read_lists
+from cnnctl.data.layouts.lists import read_lists
 from cnnctl.data.layouts.tree import Tree, join_names
 from cnnctl.data.layouts.words import MASK_WORDS, mentions
 from cnnctl.data.limits import MAX_ARCHIVE_BYTES, MAX_ARCHIVE_FILES
@@ -23,6 +23,7 @@ from cnnctl.data.sources.table import Table
 from cnnctl.errors import InputError
 
 BATCH_ROWS = 64  # So many images are in memory at a time.
+NESTED_KEYS = ("feature", *CLASS_KEYS)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -39,15 +40,9 @@ class ParquetImages(DataLayout):
         reason = (
             f"the column {_list_image_columns(paths[0])[0]!r} of {tree.describe(paths[0])} holds its images"
         )
-        with _open(paths[0]) as file:
-            has_boxes = not BOX_TITLES.isdisjoint(file.schema_arrow.names)
-        if has_boxes and columns.labels and not any(columns.labels.values()):
-            return cls(tree=tree, reason=f"{reason}, and another has boxes", targets="boxes", paths=paths)
         return cls(tree=tree, reason=reason, paths=paths)
 
     def read(self, columns: Columns) -> Source:
-        if self.targets == "boxes":
-            raise refuse_detection(self)
         splits = {path: get_finder(self.tree).find_split(path) for path in self.paths}
         if "train" in splits.values():  # This leaves out splits such as `unlabeled` and `extra`.
             splits = {path: split for path, split in splits.items() if split}
@@ -142,7 +137,11 @@ def _find_class_names(metadata: dict[bytes, bytes] | None, title: str) -> list[s
     """Hugging Face stores classes as numbers, and their names in the file's metadata."""
     with suppress(LookupError, TypeError, ValueError, AttributeError):
         feature = json.loads((metadata or {})[b"huggingface"])["info"]["features"][title]
-        feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+        while "names" not in feature:  # They may be those of a list's items, or of the classes of boxes.
+            keys: list[Any] = (
+                [0] if isinstance(feature, list) else [key for key in NESTED_KEYS if key in feature]
+            )
+            feature = feature[keys[0]]
         return [str(name) for name in feature["names"]]
     return []
 
@@ -151,6 +150,8 @@ def _name_classes(value: object, names: list[str]) -> object:
     """The number -1 means that a sample has no label, as in a test split."""
     if isinstance(value, list):
         return [_name_classes(item, names) for item in value]
+    if isinstance(value, dict):
+        return {key: _name_classes(own, names) if key in CLASS_KEYS else own for key, own in value.items()}
     if isinstance(value, int) and value < len(names):
         return names[value] if value >= 0 else None
     return value

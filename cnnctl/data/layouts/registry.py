@@ -10,7 +10,6 @@ from pathlib import Path
 
 from cnnctl.data.layouts.arrays import Cifar, Idx, Npz
 from cnnctl.data.layouts.base import Confidence, DataLayout, Targets
-from cnnctl.data.layouts.boxes import VocBoxes
 from cnnctl.data.layouts.class_folders import ClassFolders
 from cnnctl.data.layouts.coco import Coco
 from cnnctl.data.layouts.labelme import LabelMe
@@ -20,6 +19,7 @@ from cnnctl.data.layouts.pairing import find_pairing
 from cnnctl.data.layouts.parquet import ParquetImages
 from cnnctl.data.layouts.split_lists import apply_split_lists
 from cnnctl.data.layouts.tree import Tree
+from cnnctl.data.layouts.voc import VocBoxes
 from cnnctl.data.layouts.yolo import Yolo
 from cnnctl.data.sources import Columns, Hints, Source
 from cnnctl.data.sources.archives import is_archive, unpack
@@ -41,7 +41,8 @@ class Recognition:
 
     def read(self, columns: Columns) -> Source:
         with _explain_os_errors(self.layout.tree.path):
-            return _name_columns(apply_split_lists(self.layout.read(columns), self.layout.tree), columns)
+            source = apply_split_lists(self.layout.read(columns), self.layout.tree, self.layout.targets)
+            return _name_columns(source, columns)
 
 
 def read_source(location: str | Path, columns: Columns, held_out: bool = False) -> Source:
@@ -131,7 +132,9 @@ def _choose_layout(tree: Tree, fits: Sequence[DataLayout], columns: Columns) -> 
     best = [layout for layout in fits if layout.confidence == confidence]
     if hints.is_guess and confidence == Confidence.doubtful:
         raise _explain_no_fit(tree, best, hints)
-    if len(best) > 1 and any(layout.targets != "boxes" for layout in best):  # Boxes are refused anyway.
+    if {layout.targets for layout in best} == {"boxes"}:  # A list of boxes is mostly a copy of other files.
+        best = [layout for layout in best if not layout.has_columns] or best
+    if len(best) > 1:
         raise _explain_several_fits(tree, best)
     return best[0]
 

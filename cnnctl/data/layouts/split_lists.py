@@ -16,22 +16,23 @@ from cnnctl.data.sources.paths import SUFFIXES, names_an_image
 LISTED_IMAGE = re.compile(rf".*?({'|'.join(map(re.escape, SUFFIXES))})(?=[\s,;]|$)", re.IGNORECASE)
 
 
-def find_split_lists(tree: Tree) -> list[dict[Path, str]]:
+def find_split_lists(tree: Tree, targets: str | None = None) -> list[dict[Path, str]]:
     """Return the split of each list, for each folder that has lists for training and for another split."""
     by_folder: dict[Folder, dict[Path, str]] = {}
     for folder, name in tree.find_files(".txt"):
         stem = name[: -len(".txt")].lower().replace("list", "")
         if stem[:1] in "tvde" and (split := parse_split(stem)):
             by_folder.setdefault(folder, {})[Path(folder.prefix + name)] = split
-    # VOC has lists for each of its challenges. Those of the masks are in ImageSets/Segmentation.
-    folders = sorted(by_folder, key=lambda folder: folder.parts[-1:] != ("Segmentation",))
+    # VOC has lists for each of its challenges. Those of the boxes are in ImageSets/Main.
+    challenge = "Main" if targets == "boxes" else "Segmentation"
+    folders = sorted(by_folder, key=lambda folder: folder.parts[-1:] != (challenge,))
     found = [_keep_first_fold(by_folder[folder]) for folder in folders]
     return [lists for lists in found if {"train"} < set(lists.values())]
 
 
-def apply_split_lists(source: Source, tree: Tree) -> Source:
+def apply_split_lists(source: Source, tree: Tree, targets: str | None) -> Source:
     """Give the samples the split that the tree's lists describe, unless they have one already."""
-    candidates = find_split_lists(tree)
+    candidates = find_split_lists(tree, targets)
     if not candidates or not isinstance(source.images, list) or source.splits is not None:
         return source
     index = _index_rows(source.images)

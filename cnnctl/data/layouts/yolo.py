@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar, Self
@@ -11,21 +12,32 @@ from typing import ClassVar, Self
 import numpy as np
 
 from cnnctl.data.layouts.base import Confidence, DataLayout
-from cnnctl.data.layouts.boxes import SAMPLED_FILES, find_sidecars, refuse_detection
 from cnnctl.data.layouts.coco import CocoImage, draw_objects
-from cnnctl.data.layouts.finder import get_finder
 from cnnctl.data.layouts.legends import find_legends
+from cnnctl.data.layouts.sidecars import (
+    SAMPLED_FILES,
+    describe_left_out,
+    find_sidecars,
+    find_splits,
+    pair_with_images,
+)
 from cnnctl.data.layouts.tree import Tree, take_evenly
+from cnnctl.data.layouts.yolo_config import YoloConfig, find_config, locate_labels
 from cnnctl.data.limits import MAX_LIST_BYTES
 from cnnctl.data.samples import Array
 from cnnctl.data.sources import Columns, Source
 from cnnctl.data.sources.base import make_source
+from cnnctl.data.sources.boxes import make_box, make_box_source
 from cnnctl.data.sources.drawn_masks import DrawnMasks, number_classes, read_image_size
 from cnnctl.data.sources.own_splits import keep_if_complete
+from cnnctl.data.sources.paths import names_an_image
 from cnnctl.errors import InputError
+from cnnctl.tasks.boxes import GivenBoxes, enclose_points
 
-LINE = re.compile(r"[0-9]{1,9}(\s+[-+.0-9eE]+){4,}")
+LINE = re.compile(r"[0-9]{1,9}(\.0+)?(\s+[-+.0-9eE]+){4,}")
 BOX_NUMBERS = 4
+Row = tuple[int, list[float]]  # This is a class's number and the corners of a box.
+Labelled = tuple[dict[str, Path | None], list[str] | None]  # Each image has a file, or none, and a split.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -35,8 +47,18 @@ class Yolo(DataLayout):
 
     @classmethod
     def detect(cls, tree: Tree, columns: Columns) -> Self | None:
+        if not tree.folders:
+            is_config = (config := find_config(tree)) and "train" in config.settings
+            return (
+                cls(tree=tree, reason="it is YOLO's data.yaml", targets="boxes", paths=())
+                if is_config
+                else None
+            )
         paths = [Path(path) for path in find_sidecars(tree, ".txt")]
-        sample = {path: _read_lines(path) for path in take_evenly(paths, SAMPLED_FILES)}
+        filled = [
+            path for path in paths if path.is_file() and path.stat().st_size
+        ]  # Backgrounds tell nothing.
+        sample = {path: _read_lines(path) for path in take_evenly(filled, SAMPLED_FILES)}
         sample = {path: lines for path, lines in sample.items() if lines and LINE.fullmatch(lines[0])}
         if not sample:
             return None
@@ -44,6 +66,7 @@ class Yolo(DataLayout):
         # Rotated boxes and keypoints have more numbers than a box too, but the same count on every line.
         is_varied = len(set(counts)) > 1 or columns.hints.task == "segmentation"
         has_polygons = is_varied and 2 * sum(count > 5 and count % 2 == 0 for count in counts) > len(counts)
+        has_polygons = has_polygons and columns.hints.task != "detection"
         example = tree.describe(next(iter(sample)))
         return cls(
             tree=tree,
@@ -54,17 +77,56 @@ class Yolo(DataLayout):
         )
 
     def read(self, columns: Columns) -> Source:
-        if self.targets == "boxes":
-            raise refuse_detection(self)
-        finder, files = get_finder(self.tree), dict[str, Path]()
-        for path in self.paths:
-            image = finder.find(path.stem, path)
-            if image is None:
-                raise InputError(
-                    f"{path}: its split has no image of that name. Add one, or remove this file."
-                )
-            if files.setdefault(image, path) != path:
-                raise InputError(f"{files[image]} and {path} label the same image. Remove one set of labels.")
+        return self._read_boxes() if self.targets == "boxes" else self._read_masks()
+
+    def _read_boxes(self) -> Source:
+        config = find_config(self.tree)
+        files, splits = self._follow_config(config) or self._follow_folders()
+        rows = {image: _read_rows(path, config) if path else [] for image, path in files.items()}
+        names = _name_boxes(self.tree, config, {files[image]: own for image, own in rows.items()})
+        images = {}
+        for image, own in rows.items():
+            boxes = [make_box(names.get(number) or str(number), corners) for number, corners in own]
+            images[image] = GivenBoxes(str(files[image] or image), boxes, is_relative=True)
+        origin = self.tree.path if self.tree.folders else self.tree.path.parent
+        notes = describe_left_out(self.tree, files, "label")
+        if count := sum(path is None for path in files.values()):
+            notes.append(
+                f"{origin}: {count:,} image(s) have no label file. As in YOLO, they are backgrounds."
+            )
+        if not names:
+            numbers = sorted({number for own in rows.values() for number, _ in own})
+            source = make_box_source(origin, images, map(str, numbers), notes, numbered=True)
+        else:
+            source = make_box_source(origin, images, (names[number] for number in sorted(names)), notes)
+        return replace(source, given_splits=splits)
+
+    def _follow_config(self, config: YoloConfig | None) -> Labelled | None:
+        """Take the images that data.yaml lists. If its paths are stale, the folders decide instead."""
+        if config is None or not config.path.is_relative_to(self.tree.path):
+            return None
+        with suppress(*[InputError] if self.tree.folders else []):
+            splits = config.list_images()
+            files = {image: locate_labels(image) for image in splits}
+            labelled = {splits[image] for image, path in files.items() if path}
+            if not labelled >= {*splits.values(), "train"} - {"test"}:
+                raise InputError(f"{config.path}: a split has no labels in labels/, beside images/.")
+            files = {image: path for image, path in files.items() if splits[image] in labelled}
+            return files, keep_if_complete([splits[image] for image in files])
+        return None
+
+    def _follow_folders(self) -> Labelled:
+        """An image without a file is a background, unless no image in its folder has one."""
+        found = pair_with_images(self.tree, self.paths)
+        folders = [folder for folder in self.tree.image_folders if not found.keys().isdisjoint(folder.paths)]
+        images = [
+            path for folder in folders for path in folder.paths if path in found or names_an_image(path)
+        ]
+        splits = find_splits(self.tree, (found.get(image) or Path(image) for image in images))
+        return {image: found.get(image) for image in images}, splits
+
+    def _read_masks(self) -> Source:
+        files = pair_with_images(self.tree, self.paths)
         images, paths = list(files), list(files.values())
         numbers = sorted({number for path in paths for number in _read_classes(path)})
         names = _name_classes(self.tree, numbers)
@@ -73,15 +135,10 @@ class Yolo(DataLayout):
         def draw(row: int) -> Array:
             return _draw(images[row], paths[row], names, values)
 
-        origin, notes = str(self.tree.path), []
-        if others := sum(len(folder.images) for folder in self.tree.image_folders) - len(images):
-            notes.append(f"{origin}: left out {others:,} image(s) that have no label file.")
-        source = make_source(
-            origin, images, DrawnMasks(origin, images, legend, [*map(str, paths)], draw), notes
-        )
-        return replace(
-            source, given_splits=keep_if_complete([finder.find_split(path.parent / "_") for path in paths])
-        )
+        origin = str(self.tree.path)
+        masks = DrawnMasks(origin, images, legend, [*map(str, paths)], draw)
+        source = make_source(origin, images, masks, describe_left_out(self.tree, images, "label"))
+        return replace(source, given_splits=find_splits(self.tree, paths))
 
 
 def _read_lines(path: Path) -> list[str]:
@@ -90,17 +147,61 @@ def _read_lines(path: Path) -> list[str]:
     return [line.strip() for line in path.read_text("utf-8-sig", "replace").splitlines() if line.strip()]
 
 
+def _read_rows(path: Path, config: YoloConfig | None) -> list[Row]:
+    """A line has a box's centre and size, perhaps with a score or keypoints after it, or else a polygon."""
+    if path.stat().st_size > MAX_LIST_BYTES:
+        raise InputError(f"{path}: over the limit of {MAX_LIST_BYTES:,} bytes for a file of labels.")
+    rows, has_keypoints = [], config is not None and "kpt_shape" in config.settings
+    for line in dict.fromkeys(_read_lines(path)):  # As in Ultralytics, a repeated line counts once.
+        try:
+            number, *values = map(float, line.split())
+            if not number.is_integer() or number < 0:
+                raise ValueError
+            if len(values) <= BOX_NUMBERS + 1 or has_keypoints:
+                x, y, width, height = values[:BOX_NUMBERS]
+                rows.append((int(number), [x - width / 2, y - height / 2, x + width / 2, y + height / 2]))
+            else:
+                rows.append((int(number), enclose_points(np.reshape(values, (-1, 2)))))
+        except ValueError:
+            raise InputError(
+                f"{path}: expected a class's number and then a box or a polygon, not {line[:40]!r}."
+            ) from None
+    return rows
+
+
+def _name_boxes(
+    tree: Tree, config: YoloConfig | None, rows: Mapping[Path | None, list[Row]]
+) -> Mapping[int, str]:
+    """Return all names of data.yaml or classes.txt by their numbers, or none if there is no such file."""
+    legends = [config.names] if config else _list_legends(tree)
+    numbers = {number: path for path, own in rows.items() for number, _ in own}
+    names = max(legends, key=lambda names: names.keys() >= numbers.keys(), default={})
+    if names and (strays := numbers.keys() - names.keys()):
+        legend = config.path if config else "the list of classes"
+        raise InputError(
+            f"{numbers[min(strays)]}: has the class {min(strays)}, but {legend} names "
+            f" only {min(names)} to {max(names)}. Classes count from 0. Correct one or the other."
+        )
+    return names
+
+
+def _list_legends(tree: Tree) -> list[dict[int, str]]:
+    legends = (
+        {value: name for name, value in own.items() if isinstance(value, int)} for own in find_legends(tree)
+    )
+    return list(filter(None, legends))
+
+
 def _read_classes(path: Path) -> list[int]:
     lines = _read_lines(path)
     if strays := [line for line in lines if not LINE.fullmatch(line)]:
         raise InputError(f"{path}: expected a class's number and then coordinates, not {strays[0][:40]!r}.")
-    return [int(line.split()[0]) for line in lines]
+    return [int(float(line.split()[0])) for line in lines]
 
 
 def _name_classes(tree: Tree, numbers: Sequence[int]) -> dict[int, str]:
     """Take the names from data.yaml or classes.txt. Without such a file, the numbers are the names."""
-    for legend in find_legends(tree):
-        names = {value: name for name, value in legend.items()}
+    for names in _list_legends(tree):
         if names.keys() >= set(numbers):
             return {number: names[number] for number in numbers}
     return {number: str(number) for number in numbers}
@@ -116,7 +217,7 @@ def _draw(image: str, path: Path, names: Mapping[int, str], values: Mapping[str,
         points *= width, height
         if points.size == BOX_NUMBERS:
             centre, size = points
-            objects.append((names[int(number)], {"bbox": [*(centre - size / 2), *size]}))
+            objects.append((names[int(float(number))], {"bbox": [*(centre - size / 2), *size]}))
         else:
-            objects.append((names[int(number)], {"segmentation": [points.ravel()]}))
+            objects.append((names[int(float(number))], {"segmentation": [points.ravel()]}))
     return draw_objects(CocoImage(image, (height, width), objects), values)

@@ -39,7 +39,7 @@ def read_table(table: Table, files: Counter[int], columns: Columns) -> Source:
     group = table.find(columns.group)
     inputs = {name: [*map(table.require_column, names)] for name, names in columns.inputs.items()}
     labels = {name: [*map(table.require_column, names)] for name, names in columns.labels.items()}
-    split = _find_split_column(table, {at for own in (*inputs.values(), *labels.values()) for at in own})
+    split = find_split_column(table, {at for own in (*inputs.values(), *labels.values()) for at in own})
     _choose_open_columns(table, inputs, labels, files, {group, split})
 
     tables = {
@@ -69,7 +69,7 @@ def read_table(table: Table, files: Counter[int], columns: Columns) -> Source:
     )
 
 
-def _find_split_column(table: Table, taken: Collection[int]) -> int | None:
+def find_split_column(table: Table, taken: Collection[int]) -> int | None:
     for at, title in enumerate(table.header):
         if title.casefold() in SPLIT_COLUMNS and at not in taken and names_a_split({*table.list_cells(at)}):
             return at

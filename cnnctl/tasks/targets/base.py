@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from cnnctl.graph.builder import Graph
-from cnnctl.graph.expr import Expr
+from cnnctl.graph.expr import Expr, Value
 from cnnctl.graph.tensor import Shape, Tensor
 from cnnctl.tasks.arrays import Array, Indices
 
@@ -48,6 +48,23 @@ class Mix(NamedTuple):
     share: Callable[[Expr], Expr]  # This gives the weight of the other row, from 0 to 1.
 
 
+class Warp(NamedTuple):
+    """One move of the pixels. The new image has `parts`, and each is read from one row of the batch."""
+
+    # This takes a row, a part and a position (y, x) in the new image, and returns that in the old image.
+    source: Callable[[Expr, Expr, Expr, Expr], tuple[Expr, Expr]]
+    is_affine: bool = True  # Boxes can follow only an affine move.
+    parts: int = 1
+    row: Callable[[Expr, Expr], Expr] = lambda n, part: n
+    window: Callable[[Expr, Expr], Sequence[Value]] | None = None  # This gives a part's x0, y0, x1 and y1.
+
+
+class Occlusion(NamedTuple):
+    """A rectangle of each image that was painted over."""
+
+    window: Callable[[Expr], Sequence[Value]]  # This takes a row, and gives x0, y0, x1 and y1.
+
+
 @dataclass(frozen=True)
 class AugmentedBatch:
     """Records what the augmentations did to a batch of images, so that the targets can do the same."""
@@ -57,6 +74,7 @@ class AugmentedBatch:
     size: Size
     source: SourcePosition
     mixes: Sequence[Mix]
+    changes: Sequence[Warp | Occlusion]  # These are the single steps, in order. `source` joins their moves.
 
     @property
     def rows(self) -> int:
@@ -93,6 +111,7 @@ class TargetKind(ABC):
     """
 
     mistakes_shown: ClassVar[int] = 24  # A report shows this many of the worst answers.
+    follows_mosaic: ClassVar[bool] = False  # This says whether it can join the targets of several images.
 
     # Storage
 
@@ -103,6 +122,14 @@ class TargetKind(ABC):
         """
         stored: Array = targets
         return stored
+
+    def list_notes(self, y: Array) -> list[str]:
+        """Tell the user what `store` changed or left out."""
+        return []
+
+    def make_hashable(self, y: Array) -> Array:
+        """Return an array whose rows identify these stored targets by their bytes."""
+        return y
 
     @abstractmethod
     def make_blank(self, width: int, size: Size) -> Array:

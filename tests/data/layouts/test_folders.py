@@ -1,6 +1,5 @@
 """Class folders, splits and archives, and the choice among layouts."""
 
-import json
 import shutil
 import tarfile
 import zipfile
@@ -143,30 +142,6 @@ def test_where_several_layouts_fit_one_option_decides(write, start):
     assert start(task="segmentation").classes == ("background", "foreground")
     with pytest.raises(InputError, match="does not have the layout coco"):
         cnnctl.init("set", layout="coco")
-
-
-BOX = {"id": 1, "image_id": 1, "category_id": 1, "bbox": [1, 1, 4, 4], "segmentation": []}
-COCO = {
-    "images": [{"id": 1, "file_name": "a.png"}],
-    "categories": [{"id": 1, "name": "x"}],
-    "annotations": [BOX],
-}
-
-
-@pytest.mark.parametrize(
-    ("name", "text"),
-    [
-        ("labels/a.txt", "0 0.5 0.5 0.2 0.2\n"),
-        ("Annotations/a.xml", "<annotation><object><bndbox></bndbox></object></annotation>"),
-        ("annotations.json", json.dumps(COCO)),
-        ("images/a.json", json.dumps({"shapes": [{"label": "x", "shape_type": "rectangle"}]})),
-        ("boxes.csv", "filename,class,xmin,ymin,xmax,ymax\na.png,x,1,1,4,4\n"),
-    ],
-)
-def test_a_detection_set_is_called_so(write, name, text):
-    write("set/images/a.png"), write(f"set/{name}", text)
-    with pytest.raises(InputError, match="is a data set for object detection"):
-        cnnctl.init("set")
 
 
 @pytest.mark.parametrize("kind", ["zip", "gztar"])

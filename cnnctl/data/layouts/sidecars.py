@@ -1,0 +1,45 @@
+"""Files of labels that are named after their images, one for each, as YOLO, Pascal VOC and LabelMe have."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Sized
+from pathlib import Path
+
+from cnnctl.data.layouts.finder import get_finder
+from cnnctl.data.layouts.tree import Tree
+from cnnctl.data.sources.own_splits import keep_if_complete
+from cnnctl.errors import InputError
+
+SAMPLED_FILES = 20
+
+
+def find_sidecars(tree: Tree, suffix: str) -> list[str]:
+    """Return the paths of the files with this suffix that are named after an image, in any folder."""
+    files = tree.find_files(suffix)
+    if not files:
+        return []
+    stems = {os.path.splitext(name)[0] for folder in tree.image_folders for name in folder.images}  # noqa: PTH122
+    return [folder.prefix + name for folder, name in files if name[: -len(suffix)] in stems]
+
+
+def pair_with_images(tree: Tree, paths: Iterable[Path]) -> dict[str, Path]:
+    """Map each labelled image to its file of labels."""
+    finder, files = get_finder(tree), dict[str, Path]()
+    for path in paths:
+        image = finder.find(path.stem, path)
+        if image is None:
+            raise InputError(f"{path}: its split has no image of that name. Add one, or remove this file.")
+        if files.setdefault(image, path) != path:
+            raise InputError(f"{files[image]} and {path} label the same image. Remove one set of labels.")
+    return files
+
+
+def find_splits(tree: Tree, paths: Iterable[Path]) -> list[str] | None:
+    """Return the split that the folder of each file names, if the folders describe a split."""
+    return keep_if_complete([get_finder(tree).find_split(path.parent / "_") for path in paths])
+
+
+def describe_left_out(tree: Tree, kept: Sized, kind: str) -> list[str]:
+    others = sum(len(folder.images) for folder in tree.image_folders) - len(kept)
+    return [f"{tree.path}: left out {others:,} image(s) that have no {kind} file."] if others > 0 else []

@@ -1,0 +1,95 @@
+"""Average precision for boxes, as COCO defines it and pycocotools computes it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from cnnctl.tasks.arrays import Array
+from cnnctl.tasks.boxes import ANY_CLASS, Found, Objects, Role, measure_areas
+
+IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
+RECALLS = np.linspace(0, 1, 101)  # Precision is averaged over these recalls.
+SCORED_PER_CLASS = 100  # COCO scores only this many detections of a class in an image.
+FALSE_ALARM, IGNORED = -1, -2  # These stand in for the index of the object that a detection has found.
+
+
+class Matches(NamedTuple):
+    """The scored detections of one image, or of several one after another."""
+
+    classes: Array
+    scores: Array
+    objects: Array  # For each detection and IoU threshold, this is an object's index or a stand-in.
+
+
+def match_image(found: Found, truth: Objects) -> Matches:
+    """Match detections to objects, the best detection first, once for each IoU threshold.
+
+    A detection takes the free object of its class that it overlaps most. If there is none, it is ignored if
+    it overlaps a crowd or a difficult object, and is a false alarm otherwise.
+    """
+    overlaps = _compute_overlaps(found, truth)
+    is_ordinary = truth.roles == Role.ordinary
+    best_ignored = overlaps[:, ~is_ordinary].max(axis=1, initial=0)
+    objects = np.where(best_ignored[:, None] >= IOU_THRESHOLDS, IGNORED, FALSE_ALARM).astype(np.int32)
+
+    # Few pairs overlap enough, so plain loops over those are faster than arrays of all pairs.
+    rows, columns = np.nonzero((overlaps >= IOU_THRESHOLDS[0]) & is_ordinary)
+    order = np.lexsort((-columns, -overlaps[rows, columns], rows))  # Of equal overlaps, the last one wins.
+    rows, columns = rows[order], columns[order]
+    pairs = list(zip(rows.tolist(), columns.tolist(), overlaps[rows, columns].tolist()))
+    for level, threshold in enumerate(IOU_THRESHOLDS.tolist()):
+        pairs = [pair for pair in pairs if pair[2] >= threshold]
+        taken, last_row = set(), -1
+        for row, column, _ in pairs:
+            if row != last_row and column not in taken:
+                objects[row, level], last_row = column, row
+                taken.add(column)
+    return Matches(found.classes, found.scores, objects)
+
+
+def limit_detections(found: Found, truth: Objects) -> Found:
+    """Keep each class's best 100 detections, or all of them if the image has more objects than that."""
+    is_kept = np.ones(len(found.classes), np.bool_)
+    for index in np.flatnonzero(np.bincount(found.classes) > SCORED_PER_CLASS):
+        if np.count_nonzero(truth.counted_classes == index) <= SCORED_PER_CLASS:
+            is_kept[np.flatnonzero(found.classes == index)[SCORED_PER_CLASS:]] = False
+    return found.select(is_kept)
+
+
+def split_by_class(matches: list[Matches], classes: int) -> Iterator[Matches]:
+    """Yield each class's detections in all images, best first. Equal scores keep the images' order."""
+    joined = Matches(*map(np.concatenate, zip(*matches)))
+    order = np.lexsort((-joined.scores, joined.classes))
+    for own in np.split(order, np.bincount(joined.classes, minlength=classes).cumsum()[:-1]):
+        yield Matches(*(array[own] for array in joined))
+
+
+def compute_precisions(ranked: Matches, count: int) -> Array:
+    """Return the precision for each IoU threshold at each of `RECALLS`, for a class with `count` objects.
+
+    The precision at a recall is the best one at that recall or any higher one, and 0 if it is never reached.
+    """
+    precisions = np.zeros((len(IOU_THRESHOLDS), len(RECALLS)))
+    for curve, objects in zip(precisions, ranked.objects.T):
+        ranks = np.flatnonzero(objects[objects != IGNORED] >= 0) + 1  # Precision peaks at right detections.
+        right = np.arange(1, len(ranks) + 1)
+        envelope = np.maximum.accumulate((right / ranks)[::-1])[::-1]
+        curve[:] = np.append(envelope, 0)[np.searchsorted(right / max(count, 1), RECALLS)]
+    return precisions
+
+
+def _compute_overlaps(found: Found, truth: Objects) -> Array:
+    """Return the IoU of each detection with each object of its class, and 0 for any other object.
+
+    For a crowd, it is the share of the detection that lies inside the crowd.
+    """
+    ours, theirs = found.boxes.T[:, :, None], truth.boxes.T[:, None, :]
+    width = np.minimum(ours[2], theirs[2]) - np.maximum(ours[0], theirs[0])
+    height = np.minimum(ours[3], theirs[3]) - np.maximum(ours[1], theirs[1])
+    shared, own = np.maximum(width, 0) * np.maximum(height, 0), measure_areas(found.boxes)[:, None]
+    union = np.where(truth.roles == Role.crowd, own, own + measure_areas(truth.boxes) - shared)
+    is_same_class = (found.classes[:, None] == truth.classes) | (truth.classes == ANY_CLASS)
+    return np.where(is_same_class, shared / union, 0)
