@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from cnnctl.api.arguments import PathLike
+from cnnctl.api.predictions import index_classes
 from cnnctl.api.result_tables import Cells, join_cells, make_evaluate_output, write_table
 from cnnctl.data import Samples, Signature
 from cnnctl.data.batches.inference import Answers, compute_answers, group_by_output, group_by_sample
@@ -165,10 +166,4 @@ def check_threshold(tasks: Mapping[str, Task], name: str, recall: float) -> None
 
 
 def _index_classes(tasks: Mapping[str, Task]) -> dict[str, tuple[str, int]]:
-    """Map each class to its output and column. With several outputs, a class is called OUTPUT.CLASS."""
-    places: dict[str, tuple[str, int]] = {}
-    for output, task in tasks.items():
-        if isinstance(task, Classification | MultiLabel):
-            prefix = f"{output}." if len(tasks) > 1 else ""
-            places |= {prefix + name: (output, column) for column, name in enumerate(task.names)}
-    return places
+    return index_classes(tasks, Classification | MultiLabel)

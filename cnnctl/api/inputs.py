@@ -43,6 +43,18 @@ def load_inputs(given: Any, signature: Signature, columns: Columns, data: DataSp
     yield from load_images(inputs, signature.inputs, find_all_masks)
 
 
+def load_pair_members(
+    given: Any, signature: Signature, columns: Columns, data: DataSpec
+) -> Iterator[Samples]:
+    """Do what `load_inputs` does for a model of pairs, but also take single images, each as both members."""
+    paths = given if isinstance(given, list | tuple) else [given]
+    if isinstance(given, Mapping) or any(map(_is_data_file, paths)):
+        return load_inputs(given, signature, columns, data)
+    single = signature.model_copy(update={"inputs": {signature.main: signature.preprocessing}})
+    blocks = load_inputs(given, single, columns, data)
+    return (replace(samples, inputs=dict.fromkeys(signature.inputs, samples.x)) for samples in blocks)
+
+
 def _is_data_file(given: object) -> bool:
     return isinstance(given, str | os.PathLike) and Path(given).suffix.lower() in (
         *TABLE_SUFFIXES,

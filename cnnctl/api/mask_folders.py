@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cnnctl.api.predictions import Answers, predicts_masks
+from cnnctl.api.predictions import Answers, choose_picture_path, predicts_masks
 from cnnctl.data import DataSpec, Signature
 from cnnctl.data.layouts import read_source
 from cnnctl.data.layouts.mask_files import IMAGES, MASK_FOLDERS, MASK_SUFFIX
@@ -61,19 +61,16 @@ def choose_mask_folder(out: Path | None, name: str) -> Path:
 
 def write_masks(predictions: Iterable[Answer], folder: Path) -> Iterator[Answer]:
     """Move each mask out of memory, into a PNG file of class indices."""
-    for answer in predictions:
-        stem = re.sub(r"\.\w+$", "", Path(answer.path).name).replace(":", "-")
-        yield _write_mask(answer, folder, stem)
+    return (_write_mask(answer, folder) for answer in predictions)
 
 
-def _write_mask(answer: Answer, folder: Path, stem: str) -> Answer:
+def _write_mask(answer: Answer, folder: Path, suffix: str = "") -> Answer:
     if isinstance(answer, Answers):
-        outputs = {name: _write_mask(own, folder, f"{stem}-{name}") for name, own in answer.outputs.items()}
+        outputs = {name: _write_mask(own, folder, f"-{name}") for name, own in answer.outputs.items()}
         return replace(answer, outputs=outputs)
     if not isinstance(answer, Segments):
         return answer
-    names = itertools.chain([f"{stem}.png"], (f"{stem}-{number}.png" for number in itertools.count(2)))
-    path = next(folder / name for name in names if not (folder / name).exists())
+    path = choose_picture_path(folder, answer.path, suffix)
     write_output(path, encode_indexed_png(answer.mask, get_palette()))
     return replace(answer, mask=np.empty((0, 0), np.uint8), file=str(path))
 

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
 
 from cnnctl.api.arguments import Overrides, PathLike, as_settings
-from cnnctl.api.evaluation import Evaluation, evaluate
-from cnnctl.api.inputs import load_inputs
+from cnnctl.api.evaluation import Evaluation, Forward, evaluate
+from cnnctl.api.inputs import load_inputs, load_pair_members
 from cnnctl.api.inspection import FeatureMap
-from cnnctl.api.predictions import make_predictions
+from cnnctl.api.predictions import apply_thresholds, make_predictions
 from cnnctl.data import Samples, choose_columns, load_data, load_samples
 from cnnctl.data.prepare.unlabelled import Given
 from cnnctl.data.sources import Columns
@@ -22,7 +24,7 @@ from cnnctl.export import export
 from cnnctl.job import Job
 from cnnctl.layers import walk_layers
 from cnnctl.spec import describe_unknown
-from cnnctl.tasks import Classification
+from cnnctl.tasks import Classification, Similarity
 from cnnctl.tasks.base import Answer
 from cnnctl.tasks.scoring import Batch
 from cnnctl.training.input_sizes import change_input_size
@@ -32,10 +34,17 @@ from cnnctl.training.storage.checkpoint import read_checkpoint
 from cnnctl.training.storage.folder import RunFolder, find_checkpoint
 from cnnctl.training.trained import TrainedNetwork
 
+if TYPE_CHECKING:  # These modules are imported where they are used, so that `predict` starts quickly.
+    from cnnctl.api.embeddings import Embeddings
+    from cnnctl.api.explanations import Explanation
+    from cnnctl.training.embedding import Embedder
+    from cnnctl.training.grad_cam import GradCam
+
 # These are the keys of a job that can be changed for a trained model.
 SETTINGS = ("device", "precision", "threads", "memory.level", "memory.limit", "data.encoding", "data.size")
 DEFAULT_TOP = 3
 Inputs: TypeAlias = "Given | Iterable[Any] | Mapping[str, Any]"
+Thresholds: TypeAlias = "Mapping[str, float] | None"
 
 
 class Model:
@@ -58,7 +67,8 @@ class Model:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy for another process has the weights, and opens a device of its own."""
-        return {name: value for name, value in vars(self).items() if name not in ("_network", "job")}
+        remade = {name for name, value in vars(Model).items() if isinstance(value, cached_property)}
+        return {name: value for name, value in vars(self).items() if name not in remade}
 
     @cached_property
     def job(self) -> Job:
@@ -81,33 +91,62 @@ class Model:
         given = [Path(str(path)) for path in (*sources, job["model"].get("weights")) if path]
         return [self.path, *RunFolder(self.path.parent).contents, *given]
 
-    def predict(self, images: Inputs, top: int | None = None) -> list[Any]:
+    def predict(
+        self, images: Inputs, top: int | None = None, *, tta: bool = False, thresholds: Thresholds = None
+    ) -> list[Any]:
         """Return an answer for each sample. A classifier gives its `top` likeliest classes, by default 3.
 
         `images` is a file, a folder, a list of files, folders, Pillow images or (H, W[, C]) arrays, or one
         (N, H, W[, C]) array. They are resized and normalised as in training. It may also be a CSV or .npz
         file like the training data, or a mapping from the names of several inputs. A table's rows are lists
         or arrays in the features' order, or dicts or a data frame with their names.
+
+        `tta` averages the network's outputs over the job's flips. `thresholds` maps a class to the
+        probability from which on it is answered.
         """
-        return list(self.predictions(images, top))
+        return list(self.predictions(images, top, tta=tta, thresholds=thresholds))
 
-    def predictions(self, images: Inputs, top: int | None = None) -> Iterator[Answer]:
+    def predictions(
+        self, images: Inputs, top: int | None = None, *, tta: bool = False, thresholds: Thresholds = None
+    ) -> Iterator[Answer]:
         """Yield the answers of `predict` one at a time, so that few of them are in memory."""
-        if top is not None and top < 1:
-            raise InputError(f"top is {top}; it must be at least 1")
-        if top and not any(isinstance(task, Classification) for task in self.signature.outputs.values()):
-            raise InputError(
-                f"top applies only to classification, and this model does {self.signature.task.type}."
-            )
-        for samples in load_inputs(images, self.signature, self._columns, self.job.data):
-            yield from make_predictions(self._forward(samples), samples, self.signature, top or DEFAULT_TOP)
+        predict = self._prepare_prediction(top, tta, thresholds)
+        return (answer for samples in self._load_inputs(images) for answer in predict(samples))
 
-    def evaluate(self, data: PathLike | None = None) -> Evaluation:
+    def explain(
+        self, images: Inputs, top: int | None = None, *, tta: bool = False, thresholds: Thresholds = None
+    ) -> Iterator[Explanation]:
+        """Yield the answers of `predict`, each with a Grad-CAM picture of the first class that it names."""
+        from cnnctl.api.explanations import explain_answers
+
+        predict, grad_cam = self._prepare_prediction(top, tta, thresholds), self._grad_cam
+        return (
+            explanation
+            for samples in self._load_inputs(images)
+            for explanation in explain_answers(list(predict(samples)), samples, self.signature, grad_cam)
+        )
+
+    def embed(self, images: Inputs) -> Embeddings:
+        """Return the features before the head, for samples in any form that `predict` takes.
+
+        A similarity model also takes single images, and gives the features that it would compare.
+        """
+        from cnnctl.api.embeddings import Embeddings
+
+        read = load_pair_members if isinstance(self.signature.task, Similarity) else load_inputs
+        paths, features = list[str](), []
+        for samples in read(images, self.signature, self._columns, self.job.data):
+            paths += map(samples.name, samples.rows.tolist())
+            features.append(self._embedder.embed(samples))
+        return Embeddings(paths, np.concatenate(features), self.run_files)
+
+    def evaluate(self, data: PathLike | None = None, *, tta: bool = False) -> Evaluation:
         """Score labelled `data`, in any form that a job takes, or else the run's validation data."""
+        forward = self._choose_forward(tta)
         samples = self._load_validation() if data is None else self._load_labelled(data)
         inputs = self.run_files if data is None else [*self.run_files, Path(data)]
         scorer = self.job.make_scorer(self.signature.outputs)
-        return evaluate(self._forward, samples, self.signature, scorer, inputs)
+        return evaluate(forward, samples, self.signature, scorer, inputs)
 
     def inspect(self, image: Inputs, layers: str | Sequence[str] = ()) -> list[FeatureMap]:
         """Return the outputs of these layers, or of all layers, for one image."""
@@ -115,7 +154,7 @@ class Model:
         types = {str(layer.name): layer.type for layer in walk_layers(self.job.model.resolved_layers)}
         if missing := [name for name in layers if name not in types]:
             raise InputError(describe_unknown("layer", missing[0], types))
-        blocks = load_inputs(image, self.signature, self._columns, self.job.data)
+        blocks = self._load_inputs(image)
         samples = next(blocks)
         if len(samples) > 1 or next(blocks, None):
             raise InputError("inspect takes one image, not several. Name one file.")
@@ -131,8 +170,28 @@ class Model:
         record = self._checkpoint.record.model_copy(update={"signature": self.signature})
         return export(replace(self._checkpoint, record=record), Path(path), self.run_files, fixed_size)
 
-    def _forward(self, samples: Samples) -> Iterator[Batch]:
-        return self._network.forward(samples)
+    def _prepare_prediction(
+        self, top: int | None, tta: bool, thresholds: Thresholds
+    ) -> Callable[[Samples], Iterator[Answer]]:
+        """Check the options of `predict`, and return the function that answers a block of samples."""
+        if top is not None and top < 1:
+            raise InputError(f"top is {top}; it must be at least 1")
+        if top and not any(isinstance(task, Classification) for task in self.signature.outputs.values()):
+            raise InputError(
+                f"top applies only to classification, and this model does {self.signature.task.type}."
+            )
+        signature, forward = apply_thresholds(self.signature, thresholds or {}), self._choose_forward(tta)
+        return lambda samples: make_predictions(forward(samples), samples, signature, top or DEFAULT_TOP)
+
+    def _choose_forward(self, tta: bool) -> Forward:
+        if tta:
+            from cnnctl.training.step.flips import require_flips
+
+            require_flips(self.job, self.signature)
+        return partial(self._forward, tta=tta)
+
+    def _forward(self, samples: Samples, tta: bool) -> Iterator[Batch]:
+        return (self._flipped_network if tta else self._network).forward(samples)
 
     @cached_property
     def _network(self) -> TrainedNetwork:
@@ -140,8 +199,45 @@ class Model:
         return TrainedNetwork(self.job, self.signature, weights, platform)
 
     @cached_property
+    def _flipped_network(self) -> TrainedNetwork:
+        from cnnctl.training.step.flips import FlippedInference
+
+        return TrainedNetwork(
+            self.job,
+            self.signature,
+            self._checkpoint.weights.tensors,
+            self._checkpoint.record.platform,
+            FlippedInference,
+        )
+
+    @cached_property
+    def _embedder(self) -> Embedder:
+        from cnnctl.training.embedding import Embedder
+
+        return Embedder(
+            self.job, self.signature, self._checkpoint.weights.tensors, self._checkpoint.record.platform
+        )
+
+    @cached_property
+    def _grad_cam(self) -> GradCam:
+        from cnnctl.api.explanations import choose_explained_output
+        from cnnctl.training.grad_cam import GradCam
+
+        output = choose_explained_output(self.signature)
+        return GradCam(
+            self.job,
+            self.signature,
+            self._checkpoint.weights.tensors,
+            output,
+            self._checkpoint.record.platform,
+        )
+
+    @cached_property
     def _columns(self) -> Columns:
         return replace(choose_columns(self.job.data, self.job.targets, self.signature), group=None)
+
+    def _load_inputs(self, images: Inputs) -> Iterator[Samples]:
+        return load_inputs(images, self.signature, self._columns, self.job.data)
 
     def _load_labelled(self, data: PathLike, whole: bool = False) -> Samples:
         if not isinstance(data, str | os.PathLike):

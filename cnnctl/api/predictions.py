@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
+from types import UnionType
 from typing import Any
 
 from cnnctl.api.result_tables import join_cells
 from cnnctl.data import Samples, Signature
 from cnnctl.data.batches.inference import iterate_full_size_answers
-from cnnctl.tasks import Segmentation
+from cnnctl.errors import InputError
+from cnnctl.spec import describe_unknown
+from cnnctl.tasks import Segmentation, Task
 from cnnctl.tasks.base import Answer
 from cnnctl.tasks.scoring import Batch
+from cnnctl.tasks.thresholds import ProbabilityTask
 
 
 @dataclass(frozen=True)
@@ -33,6 +40,50 @@ class Answers:
 
 def predicts_masks(signature: Signature) -> bool:
     return any(isinstance(task, Segmentation) for task in signature.outputs.values())
+
+
+def index_classes(tasks: Mapping[str, Task], kinds: type | UnionType) -> dict[str, tuple[str, int]]:
+    """Map each class of these kinds of task to its output and column.
+
+    With several outputs, a class is called OUTPUT.CLASS.
+    """
+    places: dict[str, tuple[str, int]] = {}
+    for output, task in tasks.items():
+        if isinstance(task, kinds):
+            prefix = f"{output}." if len(tasks) > 1 else ""
+            places |= {prefix + name: (output, column) for column, name in enumerate(task.names)}
+    return places
+
+
+def apply_thresholds(signature: Signature, thresholds: Mapping[str, float]) -> Signature:
+    """Return a signature whose tasks answer each of these classes only from this probability on."""
+    if not thresholds:
+        return signature
+    places = index_classes(signature.outputs, ProbabilityTask)
+    if not places:
+        raise InputError(
+            f"--threshold applies to the probability of a class, and this model does {signature.task.type}."
+        )
+    by_output: dict[str, dict[int, float]] = {output: {} for output in signature.outputs}
+    for name, probability in thresholds.items():
+        if name not in places:
+            raise InputError(f"--threshold: {describe_unknown('class', name, places)}")
+        if not 0 <= probability <= 1:
+            raise InputError(f"a threshold of {probability:g} is out of range. Give one from 0 to 1.")
+        output, column = places[name]
+        by_output[output][column] = probability
+    outputs = {
+        name: task.with_thresholds(by_output[name]) if isinstance(task, ProbabilityTask) else task
+        for name, task in signature.outputs.items()
+    }
+    return signature.model_copy(update={"outputs": outputs})
+
+
+def choose_picture_path(folder: Path, sample: str, suffix: str = "") -> Path:
+    """Name a new PNG file after a sample. If that name is taken, the file is NAME-2.png, and so on."""
+    stem = re.sub(r"\.\w+$", "", Path(sample).name).replace(":", "-") + suffix
+    names = itertools.chain([f"{stem}.png"], (f"{stem}-{number}.png" for number in itertools.count(2)))
+    return next(folder / name for name in names if not (folder / name).exists())
 
 
 def make_predictions(

@@ -55,6 +55,7 @@ Overrides = Annotated[
 ]
 RunPath = Annotated[Path, Argument(metavar="RUN", help="A run folder (its best checkpoint) or a checkpoint.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on stdout.")]
+Tta = Annotated[bool, Option("--tta", help="Average the outputs over the job's flips.")]
 CsvFile = Annotated[Path | None, Option("--csv", metavar="FILE", help="Write a row per sample to this file.")]
 
 
@@ -65,13 +66,13 @@ def split_paths_and_settings(arguments: list[str]) -> tuple[list[str], list[str]
     return paths, settings
 
 
-def parse_recall(text: str) -> tuple[str, float]:
-    """Return the class and the share of CLASS=SHARE."""
-    name, _, share = text.rpartition("=")
+def parse_class_share(text: str, option: str) -> tuple[str, float]:
+    """Return the class and the number of an option's CLASS=NUMBER."""
     try:
+        name, share = text.rsplit("=", 1)
         return name, float(share)
     except ValueError:
-        raise InputError(f"--recall {text}: write it as CLASS=0.99") from None
+        raise InputError(f"{option} {text}: write it as CLASS=0.99") from None
 
 
 def parse_size(text: str) -> tuple[int, int]:

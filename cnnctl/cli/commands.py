@@ -17,11 +17,12 @@ from cnnctl.cli.arguments import (
     Overrides,
     Plugins,
     RunPath,
-    parse_recall,
+    Tta,
+    parse_class_share,
     parse_size,
     split_paths_and_settings,
 )
-from cnnctl.cli.text import format_estimate, say, say_json, say_table
+from cnnctl.cli.text import format_count, format_estimate, say, say_json, say_table
 from cnnctl.errors import InputError
 from cnnctl.installation import VERSION
 from cnnctl.shell import format_command
@@ -211,6 +212,7 @@ def evaluate(
     recall: Annotated[
         list[str] | None, Option(metavar="CLASS=SHARE", help="Find the threshold that gives this recall.")
     ] = None,
+    tta: Tta = False,
     csv: CsvFile = None,
     as_json: AsJson = False,
     _plugins: Plugins = None,
@@ -224,13 +226,13 @@ def evaluate(
     sources, overrides = split_paths_and_settings(data or [])
     if len(sources) > 1:
         raise InputError(f"evaluate takes one DATA, not {len(sources)}. Give the folder that holds them.")
-    recalls = dict(map(parse_recall, recall or ()))
+    recalls = dict(parse_class_share(text, "--recall") for text in recall or ())
     model = load(run, overrides)
     for name, share in recalls.items():
         check_threshold(model.signature.outputs, name, share)
     if csv:
         make_evaluate_output(csv, [*model.run_files, *map(Path, sources)]).check()
-    result = model.evaluate(*sources)
+    result = model.evaluate(*sources, tta=tta)
     for skipped in result.skipped:
         say(f"Skipped {skipped}", sys.stderr)
     thresholds = {name: result.threshold(name, share) for name, share in recalls.items()}
@@ -255,6 +257,13 @@ def predict(
     masks: Annotated[
         Path | None, Option(metavar="DIR", help="A new folder for masks. [default: masks/NAME]")
     ] = None,
+    threshold: Annotated[
+        list[str] | None, Option(metavar="CLASS=P", help="Answer CLASS from this probability on.")
+    ] = None,
+    tta: Tta = False,
+    explain: Annotated[
+        Path | None, Option(metavar="DIR", help="Write a Grad-CAM picture of each image to this new folder.")
+    ] = None,
     csv: CsvFile = None,
     as_json: AsJson = False,
     _plugins: Plugins = None,
@@ -270,7 +279,13 @@ def predict(
     table = make_predict_output(csv, [*model.run_files, *map(Path, paths)]) if csv else None
     if table:
         table.check()
-    predictions = model.predictions(paths, top)
+    thresholds = dict(parse_class_share(text, "--threshold") for text in threshold or ())
+    predictions = model.predictions(paths, top, tta=tta, thresholds=thresholds)
+    if explain:
+        from cnnctl.api.explanations import write_explanations
+
+        explained = write_explanations(model.explain(paths, top, tta=tta, thresholds=thresholds), explain)
+        predictions = explained if as_json else (explanation.answer for explanation in explained)
     if predicts_masks(model.signature):
         from cnnctl.api.mask_folders import choose_mask_folder, write_masks
 
@@ -279,6 +294,28 @@ def predict(
         task = model.signature.task.type
         raise InputError(f"--masks applies only to segmentation, and this model does {task}.")
     report_predictions(predictions, table, as_json)
+
+
+@app.command()
+def embed(
+    run: RunPath,
+    paths: Annotated[
+        list[str], Argument(metavar="PATH", help=f"Images, folders, CSV or .npz files. {DEVICE_HELP}")
+    ],
+    to: Annotated[Path, Option(metavar="FILE", help="An .npz file, which gets `paths` and `embeddings`.")],
+    _plugins: Plugins = None,
+) -> None:
+    """Write the features that a run's network gives to its head."""
+    from cnnctl.api.embeddings import make_embed_output
+    from cnnctl.api.model import load
+
+    paths, overrides = split_paths_and_settings(paths)
+    model = load(run, overrides)
+    make_embed_output(to, [*model.run_files, *map(Path, paths)]).check()
+    result = model.embed(paths)
+    result.save(to)
+    count, features = result.embeddings.shape
+    say(f"Wrote {format_count(count, 'embedding')} of {format_count(features, 'feature')} to {to}")
 
 
 @app.command()

@@ -13,9 +13,10 @@ from cnnctl.graph.tensor import Shape
 from cnnctl.layers.base import format_shape
 from cnnctl.tasks.annotations import Annotation
 from cnnctl.tasks.arrays import Array, Indices
-from cnnctl.tasks.base import DENSE_HEAD, Names, Task
+from cnnctl.tasks.base import DENSE_HEAD, Names
 from cnnctl.tasks.metrics import mean_ratio, ratio_or_none
 from cnnctl.tasks.targets.classes import ClassTally, ClassTarget
+from cnnctl.tasks.thresholds import ProbabilityTask
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Prediction:
         return cells
 
 
-class Classification(Task):
+class Classification(ProbabilityTask):
     """Each sample has one class. If the model has more outputs than classes, the extra ones are ignored."""
 
     kind: ClassVar = ClassTarget()
@@ -86,13 +87,11 @@ class Classification(Task):
 
     def compute_answers(self, values: Array) -> Array:
         """Return the probabilities of the classes."""
-        logits = values.reshape(len(values), -1)[:, : len(self.classes)].astype(np.float64)
-        weights = np.exp(logits - logits.max(axis=1, keepdims=True))
-        return np.asarray(weights / weights.sum(axis=1, keepdims=True))
+        return compute_softmax(values.reshape(len(values), -1)[:, : len(self.classes)].astype(np.float64))
 
     def make_prediction(self, path: str, answer: Array, top: int) -> Prediction:
-        cut = max(len(answer) - top, 0)
-        order = rank_classes(answer, np.partition(answer, cut)[cut])[:top]
+        cut, priorities = max(len(answer) - top, 0), self.compute_priorities(answer)
+        order = rank_classes(priorities, np.partition(priorities, cut)[cut])[:top]
         return Prediction(path, [self.classes[i] for i in order], answer[order].tolist())
 
     def tabulate_sample(self, answer: Array, y: Array) -> dict[str, str | float]:
@@ -124,6 +123,11 @@ class Classification(Task):
         return f"as {self.classes[answer.argmax()]}, {answer.max():.0%}"
 
 
+def compute_softmax(logits: Array) -> Array:
+    weights = np.exp(logits - logits.max(axis=-1, keepdims=True))
+    return np.asarray(weights / weights.sum(axis=-1, keepdims=True))
+
+
 def compare_with_commonest(accuracy: float, counts: Array, classes: Sequence[str]) -> str | None:
     """Return a warning if always answering the commonest class would be as accurate."""
     commonest = int(counts.argmax())
@@ -136,7 +140,7 @@ def compare_with_commonest(accuracy: float, counts: Array, classes: Sequence[str
     )
 
 
-def rank_classes(probabilities: Array, least: float) -> Array:
+def rank_classes(probabilities: Array, least: float | Array) -> Array:
     """Return the indices of the classes whose probability is at least `least`, likeliest first."""
     indices = np.flatnonzero(~(probabilities < least))  # This keeps NaN, so that the user sees it.
     return indices[np.argsort(-probabilities[indices], kind="stable")]

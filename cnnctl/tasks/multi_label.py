@@ -12,10 +12,11 @@ from cnnctl.errors import InputError
 from cnnctl.layers import Layer, Loss
 from cnnctl.tasks.annotations import SEPARATORS, Annotation, require_known
 from cnnctl.tasks.arrays import Array, Indices
-from cnnctl.tasks.base import Names, Task
+from cnnctl.tasks.base import Names
 from cnnctl.tasks.classification import ClassScores, Prediction, rank_classes
 from cnnctl.tasks.metrics import average_precision, mean_ratio, ratio_or_none
 from cnnctl.tasks.targets.vectors import VectorTally, VectorTarget
+from cnnctl.tasks.thresholds import ProbabilityTask
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class _Outcomes(NamedTuple):
     all_correct: Array  # This says whether all of a sample's classes were decided correctly.
 
 
-class MultiLabel(Task):
+class MultiLabel(ProbabilityTask):
     """A sample can have any number of classes. The sigmoid of each output is one class's probability."""
 
     kind: ClassVar = VectorTarget("uint8")
@@ -136,7 +137,7 @@ class MultiLabel(Task):
         return _compute_sigmoid(values.reshape(len(values), -1))
 
     def make_prediction(self, path: str, answer: Array, top: int) -> Tags:
-        order = rank_classes(answer, self.threshold)
+        order = rank_classes(answer, self.list_thresholds(self.threshold))
         names = [self.classes[i] for i in order]
         return Tags(path, names, answer[order].tolist(), dict(zip(self.classes, answer.tolist())))
 

@@ -15,8 +15,13 @@ from cnnctl.layers.base import format_shape
 from cnnctl.spec import make_field_error
 from cnnctl.tasks.annotations import Annotation
 from cnnctl.tasks.arrays import Array, Indices
-from cnnctl.tasks.base import Names, Task
-from cnnctl.tasks.classification import ClassScores, compare_with_commonest, find_missing_scores
+from cnnctl.tasks.base import Names
+from cnnctl.tasks.classification import (
+    ClassScores,
+    compare_with_commonest,
+    compute_softmax,
+    find_missing_scores,
+)
 from cnnctl.tasks.mask_values import (
     MaskValue,
     Value,
@@ -29,6 +34,7 @@ from cnnctl.tasks.masks import IGNORED, ClassMasks
 from cnnctl.tasks.metrics import mean_ratio, ratio_or_none
 from cnnctl.tasks.targets.base import Resizer
 from cnnctl.tasks.targets.masks import MaskTarget, PixelTally, count_pixels, enlarge_to_mask
+from cnnctl.tasks.thresholds import ProbabilityTask
 
 
 @dataclass(frozen=True)
@@ -53,7 +59,7 @@ class Segments:
         return {"mask": self.file, **shares} if self.file else {**shares}
 
 
-class Segmentation(Task):
+class Segmentation(ProbabilityTask):
     """Each pixel has one class, or is ignored."""
 
     kind: ClassVar = MaskTarget()
@@ -61,9 +67,7 @@ class Segmentation(Task):
     monitor: ClassVar = "mean_iou"
     default_loss: ClassVar = "cross_entropy"
     mixes: ClassVar = False
-    mistakes_legend: ClassVar = (
-        "Each image is shown with its true mask, and then with the model's. The table counts pixels."
-    )
+    mistakes_legend: ClassVar = "Each image is followed by its true mask, and then by the model's."
     type: Literal["segmentation"] = "segmentation"
     classes: Names | dict[str, MaskValue] = Field(
         (),
@@ -145,11 +149,15 @@ class Segmentation(Task):
 
     def compute_answers(self, values: Array) -> Array:
         """Return a mask for each sample, at the network's size."""
-        return np.asarray(values[..., : len(self.classes)].argmax(axis=-1), np.uint8)
+        scores = values[..., : len(self.classes)]
+        if self._thresholds:
+            scores = self.compute_priorities(compute_softmax(scores))
+        return np.asarray(scores.argmax(axis=-1), np.uint8)
 
     def compute_full_size_answers(self, values: Array, sizes: Indices, resizer: Resizer) -> Iterator[Array]:
-        for scores, (height, width) in zip(values, sizes.tolist()):
-            yield enlarge_to_mask(scores[..., : len(self.classes)], (height, width), resizer)
+        for logits, (height, width) in zip(values[..., : len(self.classes)], sizes.tolist()):
+            scores = compute_softmax(logits) if self._thresholds else logits
+            yield enlarge_to_mask(scores, (height, width), resizer, self.compute_priority)
 
     def make_prediction(self, path: str, answer: Array, top: int) -> Segments:
         shares = np.bincount(answer.ravel(), minlength=len(self.classes)) / answer.size

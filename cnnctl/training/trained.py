@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from cnnctl.compiler.runtime import Runtime
 from cnnctl.data import Samples, Signature
 from cnnctl.data.batches.inference import count_rows
 from cnnctl.errors import InputError
+from cnnctl.graph.builder import Precision
 from cnnctl.job import Job
 from cnnctl.tasks.scoring import Batch
 from cnnctl.training.step.device import keep_recorded_precision, select_backend, select_precision
@@ -24,14 +25,23 @@ from cnnctl.training.storage.checkpoint import Arrays
 MAX_IMAGES, MAX_TABLE_ROWS = 64, 1024  # A batch holds at most so many.
 MAX_SCORES = 2**21  # This bounds the outputs of a batch of table rows, in case of very many classes.
 _DEVICE_LOCK = threading.Lock()  # Threads that predict share buffers, scratch memory and the compiler.
+MakeInference = Callable[[Job, Signature, int, Precision], Inference]  # The number is the batch's rows.
 
 
 class TrainedNetwork:
     """Compiles each batch size when it is first needed. Batch sizes are powers of two, so there are few."""
 
-    def __init__(self, job: Job, signature: Signature, weights: Arrays, platform: str = "") -> None:
+    def __init__(
+        self,
+        job: Job,
+        signature: Signature,
+        weights: Arrays,
+        platform: str = "",
+        make_inference: MakeInference = Inference,
+    ) -> None:
         """`platform` is the one that the checkpoint records, if its precision should be kept."""
         self._job = job
+        self._make_inference = make_inference
         self._signature = signature
         self._weights = weights
         self._backend = select_backend(job)
@@ -78,7 +88,7 @@ class TrainedNetwork:
         return self._compile(rows // 2)
 
     def _trace(self, rows: int) -> Inference:
-        return Inference(self._job, self._signature, rows, self._precision)
+        return self._make_inference(self._job, self._signature, rows, self._precision)
 
     def _link(self, inference: Inference, program: UnfusedProgram) -> tuple[Predictor, Runtime]:
         plan = plan_inference(program, self._job, self._backend, self._precision)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import colorsys
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -18,6 +18,12 @@ from cnnctl.tasks.arrays import Array, Indices
 from cnnctl.tasks.masks import IGNORED, BadMask, ClassMasks, Mask, Reading
 from cnnctl.tasks.metrics import count_outcomes
 from cnnctl.tasks.targets.base import AugmentedBatch, Resizer, Size, Tally, TargetKind, Tile
+
+# The first classes after class 0 get these colours, which are easy to tell apart.
+DISTINCT_COLOURS = bytes.fromhex(
+    "f02828 2864f0 ffe11e 28b43c f03cdc 32e6f0 ff8c14 7828b4 b4f550 ffb4cd "
+    "007d78 8c5a23 c8b4ff 820a28 b4ffd2 82870a 0f1478 ffe1b4 78a0be 0a460f"
+)
 
 
 class PixelTally(Tally):
@@ -103,12 +109,15 @@ class MaskTarget(TargetKind):
         return np.array([(mask == index).any() for mask in y])
 
     def draw_target(self, picture: Array, target: Array) -> Array:
-        """Tint the picture wherever the mask is not class 0."""
+        """Tint the picture wherever the mask is not class 0. Its own colours would distort the tint."""
         mask = target.astype(np.uint8)  # This turns an augmented mask's -1 back into IGNORED.
-        return np.where(mask[..., None] > 0, picture // 2 + make_palette()[mask] // 2, picture)
+        tinted = 0.3 * picture.mean(axis=2, keepdims=True) + 0.7 * make_palette()[mask]
+        return np.where(mask[..., None] > 0, tinted.astype(np.uint8), picture)
 
     def draw_mistake(self, pictures: Sequence[Array], target: Array, answer: Array) -> Sequence[Array]:
-        return [self.draw_target(pictures[0], mask) for mask in (target, answer)] if pictures else []
+        if not pictures:
+            return []
+        return [pictures[0], *(self.draw_target(pictures[0], mask) for mask in (target, answer))]
 
 
 def count_pixels(answers: Array, y: Array, classes: int) -> Array:
@@ -116,10 +125,13 @@ def count_pixels(answers: Array, y: Array, classes: int) -> Array:
     return count_outcomes(np.where(y == IGNORED, classes, answers), np.minimum(y, classes), classes)
 
 
-def enlarge_to_mask(scores: Array, size: Size, resizer: Resizer) -> Array:
+def enlarge_to_mask(
+    scores: Array, size: Size, resizer: Resizer, rank: Callable[[int, Array], Array]
+) -> Array:
     """Return the best class of each pixel of an image, from the network's (H, W, classes) scores.
 
-    The scores are enlarged before the best class is chosen, which gives the mask smooth edges.
+    The scores are enlarged before the best class is chosen, which gives the mask smooth edges. `rank`
+    takes a class and its enlarged scores, and returns the numbers by which it competes.
     """
     from PIL import Image
 
@@ -127,13 +139,16 @@ def enlarge_to_mask(scores: Array, size: Size, resizer: Resizer) -> Array:
     best, mask = np.full(size, -np.inf, np.float32), np.zeros(size, np.uint8)
     for index in range(scores.shape[2]):
         plane = Image.fromarray(scores[..., index].astype(np.float32))
-        score = np.asarray(plane.resize(size[::-1], Image.Resampling.BILINEAR))
+        score = rank(index, np.asarray(plane.resize(size[::-1], Image.Resampling.BILINEAR)))
         mask[score > best] = index
         np.maximum(best, score, out=best)
     return mask
 
 
 def make_palette() -> Array:
-    """Return a palette of black for class 0, distinct hues for the others, and white for ignored pixels."""
+    """Return a palette of black for class 0, a colour for each other class, and white for ignored pixels."""
     hues = (colorsys.hsv_to_rgb(index * 0.618 % 1, 0.85, 255) for index in range(IGNORED - 1))
-    return np.array([(0, 0, 0), *hues, (255, 255, 255)], np.uint8)
+    palette = np.array([(0, 0, 0), *hues, (255, 255, 255)], np.uint8)
+    distinct = np.frombuffer(DISTINCT_COLOURS, np.uint8).reshape(-1, 3)
+    palette[1 : 1 + len(distinct)] = distinct
+    return palette

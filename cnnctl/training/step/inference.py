@@ -18,7 +18,7 @@ from cnnctl.graph.builder import Graph, Precision
 from cnnctl.graph.dtypes import DType
 from cnnctl.graph.tensor import Tensor
 from cnnctl.job import Job
-from cnnctl.layers import build_network
+from cnnctl.layers import Network, build_network
 from cnnctl.tasks import Outputs
 from cnnctl.tasks.scoring import Batch
 from cnnctl.training.step.feed import make_batch
@@ -54,21 +54,9 @@ class Inference:
         }
         graph = Graph(precision)
         given = assemble(graph, self.batch, self.stored, lambda row: row, rows, signature)
-        layers = job.model.resolved_layers
-        network = build_network(
-            graph, self.batch, layers, given.inputs, signature.widths, training=False, known=self.features
-        )
-        self.results: dict[str, Results] = {}
+        network = self.record_network(graph, job, given.inputs)
         with graph.within("loss"):
-            for name, head in job.heads.items():
-                output, target = network.outputs[name], given.targets[name]
-                values = graph.map(lambda value: value, output, dtype=precision.real)
-                found = (
-                    values,
-                    head.loss.compute_losses(graph, output, target),
-                    head.loss.compute_sample_weights(graph, target),
-                )
-                self.results[name] = tuple(filter(None, found))
+            self.results = self.record_results(graph, job, network, given)
         outputs = [tensor for results in self.results.values() for tensor in results]
         self.program = UnfusedProgram(graph.ops, outputs)
 
@@ -76,6 +64,25 @@ class Inference:
         self.layout = lay_out_parameters(network)
         self.weights = weights or replace(self.layout.make_buffer("weights", precision.real), constant=True)
         self.layout.place_tensors(collect_tensors(network), self.weights)
+
+    def record_network(self, graph: Graph, job: Job, inputs: Mapping[str, Tensor]) -> Network:
+        layers, widths = job.model.resolved_layers, self.signature.widths
+        return build_network(graph, self.batch, layers, inputs, widths, training=False, known=self.features)
+
+    def record_results(
+        self, graph: Graph, job: Job, network: Network, given: Fields[Tensor]
+    ) -> dict[str, Results]:
+        """Record what the host reads after each batch. A subclass may read something other than outputs."""
+        results = {}
+        for name, head in job.heads.items():
+            output, target = network.outputs[name], given.targets[name]
+            found = (
+                graph.map(lambda value: value, output, dtype=self.real),
+                head.loss.compute_losses(graph, output, target),
+                head.loss.compute_sample_weights(graph, target),
+            )
+            results[name] = tuple(filter(None, found))
+        return results
 
 
 def _make_blank_sample(signature: Signature) -> Fields[Array]:
