@@ -8,13 +8,14 @@ import numpy as np
 
 from cnnctl.data import Samples
 from cnnctl.data.samples import Array, Indices
-from cnnctl.report.sections import TABLE_ROWS, Section
+from cnnctl.report.ranking import ProbabilitySection
+from cnnctl.report.sections import TABLE_ROWS
 from cnnctl.tasks import Scores, Task
 
 MATRIX_CLASSES = 25
 
 
-class ClassificationSection(Section):
+class ClassificationSection(ProbabilitySection):
     """If the matrix or the table cannot hold all classes, it shows those with the most mistakes."""
 
     template: ClassVar = "classification.html"
@@ -28,6 +29,13 @@ class ClassificationSection(Section):
     def add(self, rows: Indices, answers: Array, y: Array) -> None:
         super().add(rows, answers, y)
         self._predicted.append(answers.argmax(axis=1))
+
+    def list_claims(self, answers: Array, y: Array) -> tuple[Array, Array]:
+        """Only the probability of the answer counts, as in Guo et al. (2017)."""
+        return answers.max(axis=1), answers.argmax(axis=1) == y
+
+    def list_mistaken_classes(self) -> list[int]:
+        return [int(answer.argmax()) for answer in self._worst_answers.answers]
 
     def finish(self, scores: Scores) -> None:
         super().finish(scores)

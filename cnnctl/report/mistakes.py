@@ -17,6 +17,7 @@ from cnnctl.tasks import Task
 class Mistake:
     """One validation sample, as the report shows it."""
 
+    row: int
     sample: str
     pictures: list[str]  # These are data URLs.
     truth: str
@@ -45,6 +46,11 @@ class WorstAnswers:
         self._worst.sort(key=lambda candidate: -candidate.error)
         del self._worst[most:]
 
+    @property
+    def answers(self) -> list[Array]:
+        """The answers that are kept, the worst first."""
+        return [candidate.answer for candidate in self._worst]
+
     def describe(self, samples: Samples, y: Array) -> list[Mistake]:
         """Draw and caption the answers, the worst first. `y` holds the stored targets of all rows."""
         task, mistakes = self._task, []
@@ -52,5 +58,5 @@ class WorstAnswers:
             images = [to_rgb(x[row]) for x in samples.inputs.values() if x[row].shape[:2] != (1, 1)]
             pictures = [encode_thumbnail(each) for each in task.kind.draw_mistake(images, y[row], answer)]
             truth, text = task.format_target(y[row]), task.format_mistake(answer, y[row])
-            mistakes.append(Mistake(samples.name(row), pictures, truth, text))
+            mistakes.append(Mistake(int(row), samples.name(row), pictures, truth, text))
         return mistakes

@@ -12,6 +12,7 @@ from cnnctl.report.charts import make_charts
 from cnnctl.report.findings import collect_findings
 from cnnctl.tasks.scoring import Batch, format_metric, format_number, is_share
 from cnnctl.training.run import Run
+from cnnctl.training.storage.folder import RunFolder
 from cnnctl.training.summary import JobSummary
 
 
@@ -20,7 +21,14 @@ def render(run: Run, job: Job, data: Data, summary: JobSummary, outputs: Iterabl
     scorer = job.make_scorer(data.signature.outputs)
     best = next((line for line in run.history if line["epoch"] == run.best_epoch), {})
     scores = {name: best.get(f"val_{name}") for name in scorer.metrics}
-    page = _load_template().render(
+    sections = collect_findings(data, scorer, outputs)
+    if not data.preprocessing.is_rows:
+        from cnnctl.report.explanations import explain_mistakes  # This imports Pillow.
+
+        flops = sum(layer.flops for layer in summary.layers)
+        explain_mistakes(sections, job, data.signature, RunFolder(run.folder).best, flops)
+    return render_template(
+        "page.html",
         run=run,
         name=job.name,
         job=dump_job(job),
@@ -34,12 +42,12 @@ def render(run: Run, job: Job, data: Data, summary: JobSummary, outputs: Iterabl
         parameters=summary.parameters,
         seconds=sum(line["seconds"] or 0 for line in run.history),
         charts=make_charts(run.history, run.best_epoch),
-        outputs=collect_findings(data, scorer, outputs),
+        outputs=sections,
     )
-    return str(page).encode(errors="backslashreplace")  # A file's name may not be valid Unicode.
 
 
-def _load_template() -> Any:
+def render_template(template: str, /, **values: Any) -> bytes:
+    """Render a page from `templates/`. One that extends base.html needs a `name` for its title."""
     import jinja2
 
     loader = jinja2.PackageLoader("cnnctl.report")
@@ -47,7 +55,8 @@ def _load_template() -> Any:
         loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
     environment.filters |= {"percent": _format_percent, "count": "{:,}".format, "duration": _format_duration}
-    return environment.get_template("page.html")
+    page = environment.get_template(template).render(values)
+    return page.encode(errors="backslashreplace")  # A file's name may not be valid Unicode.
 
 
 def _format_percent(share: float | None) -> str:

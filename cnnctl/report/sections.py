@@ -25,6 +25,7 @@ class Section:
         self.task, self.samples, self.y = task, samples, y
         self.table: dict[str, dict[str, Any]] = {}
         self.worst: list[Mistake] = []
+        self.is_explained = False  # This says whether each of the worst answers has a Grad-CAM picture.
         self._worst_answers = WorstAnswers(task)
 
     def add(self, rows: Indices, answers: Array, y: Array) -> None:
@@ -35,3 +36,7 @@ class Section:
         listed = itertools.islice(scores.per_class.items(), TABLE_ROWS)
         self.table = {name: vars(class_scores) for name, class_scores in listed}
         self.worst = self._worst_answers.describe(self.samples, self.y)
+
+    def list_mistaken_classes(self) -> list[int]:
+        """For each of the worst answers, give the class that Grad-CAM should explain, if the task has any."""
+        return []

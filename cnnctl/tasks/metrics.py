@@ -46,3 +46,41 @@ def average_precision(scores: Array, truth: Array) -> Array:
         predicted = len(all_scores) - all_scores.searchsorted(positives)
         result[index] = (true_positives / predicted).sum() / max(len(positives), 1)
     return result
+
+
+def trace_precision_recall(scores: Array, truth: Array) -> tuple[Array, Array]:
+    """Return the recall and the precision with each positive case's score as the threshold, highest first.
+
+    These are the points of scikit-learn's `precision_recall_curve` at which the recall rises.
+    """
+    all_scores, positives = np.sort(scores), np.sort(scores[truth])
+    thresholds = np.unique(positives)[::-1]
+    true_positives = len(positives) - positives.searchsorted(thresholds)
+    return true_positives / len(positives), true_positives / (
+        len(scores) - all_scores.searchsorted(thresholds)
+    )
+
+
+class Calibration:
+    """Compares probabilities with how often they come true, in bins of equal width.
+
+    As in scikit-learn's `calibration_curve`, a probability on the edge of two bins belongs to the lower one.
+    """
+
+    BINS = 15
+
+    def __init__(self) -> None:
+        self.counts = np.zeros(self.BINS, np.int64)
+        self.probabilities = np.zeros(self.BINS)  # This is the sum of each bin's probabilities.
+        self.hits = np.zeros(self.BINS, np.int64)  # So many of each bin's probabilities came true.
+
+    def add(self, probabilities: Array, came_true: Array) -> None:
+        bins = np.linspace(0, 1, self.BINS + 1)[1:-1].searchsorted(probabilities)
+        self.counts += np.bincount(bins, minlength=self.BINS)
+        self.probabilities += np.bincount(bins, probabilities, self.BINS)
+        self.hits += np.bincount(bins[came_true], minlength=self.BINS)
+
+    @property
+    def error(self) -> float:
+        """The expected calibration error: the bins' |frequency - mean probability|, weighted by count."""
+        return float(abs(self.hits - self.probabilities).sum() / max(self.counts.sum(), 1))

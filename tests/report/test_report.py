@@ -43,7 +43,7 @@ def test_the_page_stands_alone_and_shows_the_best_epoch_with_names_as_text(job):
     wrong = int((result.probabilities.argmax(1) != result.labels).sum())
     assert {*CLASSES, "<script>x", f"{result.scores.metrics['accuracy']:.1%}"} <= set(page.texts)
     assert any(text.startswith(f"{wrong} of 15 validation") for text in page.texts)
-    assert len(page.links) == wrong + 1 > 1 and all(link.startswith("data:") for link in page.links)
+    assert len(page.links) == 2 * wrong + 1 > 1 and all(link.startswith("data:") for link in page.links)
     assert run.folder.joinpath("job.yaml").read_text().partition("\n")[2].strip() in page.texts
 
 
