@@ -10,23 +10,28 @@ rng = np.random.default_rng(0)
 
 
 def picture(side, kinds, radii):
-    """Shapes of random colour, size, place and angle, and the mask that numbers their kinds from 1."""
+    """Shapes of random colour, size, place and angle, a mask of their kinds from 1, and their boxes."""
     image, mask = Image.new("RGB", (side, side), tuple(rng.integers(0, 90, 3))), Image.new("L", (side, side))
+    boxes = []
     for kind in kinds:
         radius, angle = rng.uniform(*radii), rng.uniform(0, 360)
         circle = (*rng.uniform(radius, side - radius, 2), radius)
-        for canvas, fill in ((image, tuple(rng.integers(120, 256, 3))), (mask, int(kind) + 1)):
+        alone = Image.new("L", (side, side))
+        for canvas, fill in ((image, tuple(rng.integers(120, 256, 3))), (mask, int(kind) + 1), (alone, 1)):
             ImageDraw.Draw(canvas).regular_polygon(circle, (32, 4, 3)[kind], angle, fill)
-    return np.asarray(image), np.asarray(mask)
+        boxes.append([*alone.getbbox(), kind])
+    return np.asarray(image), np.asarray(mask), np.array(boxes, np.int8)
 
 
 def shapes(count=1000):
-    x, masks = map(np.array, zip(*(picture(32, rng.integers(0, 3, 2), (6, 9)) for _ in range(count))))
+    x, masks, boxes = map(np.array, zip(*(picture(32, rng.integers(0, 3, 2), (6, 9)) for _ in range(count))))
     return {
         "x": x,
         "mask": masks,
         "kinds": np.stack([(masks == kind).any(axis=(1, 2)) for kind in (1, 2, 3)], axis=1),
         "kinds_classes": KINDS,
+        "boxes": boxes,
+        "boxes_classes": KINDS,
         "area": (masks > 0).sum(axis=(1, 2)),
     }
 

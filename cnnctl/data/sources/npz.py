@@ -17,13 +17,16 @@ from cnnctl.data.samples import Array
 from cnnctl.data.sources.base import Choice, Columns, Source
 from cnnctl.errors import InputError
 from cnnctl.tasks.annotations import LARGEST, Annotation, Labels, Numbers, guess_task_for_numbers
+from cnnctl.tasks.boxes import BoxSet, GivenBox, GivenBoxes
 from cnnctl.tasks.labels import MAX_CLASSES, decode_names, read_array_labels
 from cnnctl.tasks.masks import Mask, Masks, Reading
+
+BOX_COLUMNS = 5
 
 
 @dataclass(frozen=True, eq=False)
 class Targets(Annotation):
-    """One array of targets. The task decides whether it holds classes, numbers or masks."""
+    """One array of targets. The task decides whether it holds classes, numbers, masks or boxes."""
 
     origin: str
     key: str
@@ -32,6 +35,8 @@ class Targets(Annotation):
     names: list[str] | None
 
     def guess_task(self) -> str:
+        if self.y.ndim == 3 and self.y.shape[2] == BOX_COLUMNS and "box" in self.key.lower():
+            return "detection"
         if self.y.ndim > 2:
             return "segmentation"
         whole = self.y.dtype.kind != "f" and self.y.size == self.count
@@ -59,6 +64,18 @@ class Targets(Annotation):
         are_masks = y.ndim == 3 and (y.dtype.kind != "f" or (np.rint(y) == y).all())
         self._require(are_masks, "whole numbers shaped (N,H,W)")
         return MaskArray([*map(self.describe_row, range(self.count))], y)
+
+    def read_boxes(self) -> BoxSet:
+        """A row is x0, y0, x1, y1 and a class. Rows with a negative class are padding."""
+        self._require(self.y.shape[2:] == (BOX_COLUMNS,), "boxes shaped (N,K,5), each x0, y0, x1, y1, class")
+        rows, slots = np.nonzero(~(self.y[..., -1] < 0))
+        boxes = self.y[rows, slots]
+        labels = read_array_labels(boxes[:, -1], len(boxes), f"{self.origin} (its boxes)", self.names)
+        by_image: list[list[GivenBox]] = [[] for _ in range(self.count)]
+        for row, index, corners in zip(rows.tolist(), labels.y.tolist(), boxes[:, :-1].tolist()):
+            by_image[row].append(GivenBox(labels.names[index], corners))
+        images = [GivenBoxes(self.describe_row(row), own) for row, own in enumerate(by_image)]
+        return BoxSet(self.origin, images, labels.names, labels.numbered)
 
     def _require(self, fits: object, what: str) -> None:
         if self.y.dtype.kind not in "biuf" or not fits or len(self.y) != self.count:
