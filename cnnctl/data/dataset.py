@@ -30,6 +30,7 @@ class Origins(NamedTuple):
     sides: Array  # Each of those samples has a `Side`.
     seen: TrainedOn  # The initial weights were trained on these samples.
     near_copies: Sequence[NearCopy]  # These were found between the splits that the user gave.
+    groups: Array  # Each sample has the number of its data.group, or else a number of its own.
 
 
 @dataclass(frozen=True, eq=False)

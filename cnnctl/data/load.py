@@ -109,7 +109,7 @@ def load_data(
         expected,
         compute_fingerprint(splits, tasks),
         (*notes, *split.notes),
-        Origins(replace(whole, inputs=train.inputs), split.sides, seen, split.near_copies),
+        Origins(replace(whole, inputs=train.inputs), split.sides, seen, split.near_copies, split.groups),
     )
 
 

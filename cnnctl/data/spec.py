@@ -41,6 +41,10 @@ def locate(given: object) -> KnownName | Path:
     return next((name for name in KNOWN_NAMES if name == given), None) or resolve_path(given)
 
 
+def _locate_file(given: object) -> object:
+    return resolve_path(given) if isinstance(given, str | Path) else given
+
+
 def _parse_held_out(given: object) -> object:
     if isinstance(given, str) and re.fullmatch(r"0?\.\d+", given):
         given = float(given)  # A quoted number is a number. A folder of that name is written ./0.2.
@@ -139,6 +143,9 @@ class DataSpec(Spec):
     )
     test: Location | None = Field(None, description="Data to score once, when training ends.")
     split_seed: int = Field(0, ge=0, lt=2**32, description="Chooses the samples of a validation fraction.")
+    split: Annotated[Path, BeforeValidator(_locate_file)] | None = Field(
+        None, description="A run's split.csv, whose split is used in place of drawing a fraction."
+    )
     group: str | None = Field(
         None,
         description="Keeps related samples on one side of the split: a CSV column, an .npz array, or a "
@@ -214,6 +221,8 @@ class DataSpec(Spec):
     def _refuse_unused_settings(self) -> Self:
         if self.split_seed and not isinstance(self.val, float):
             raise make_field_error("split_seed applies only when val is a fraction; remove it", "split_seed")
+        if self.split and not isinstance(self.val, float):
+            raise make_field_error("split chooses the validation samples; remove it or val", "split")
         if self.features and self.inputs:
             raise make_field_error("with `inputs`, list the columns there; remove features", "features")
         if self.resize == "patch" and (self.size is None or len(self.input_columns) > 1):

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import csv
 from pathlib import Path
 
 import numpy as np
 
 from cnnctl.data.split import Side, SplitRecord, TrainedOn
 from cnnctl.data.split.record import shorten_name
+from cnnctl.data.split.split_file import read_split_file
 from cnnctl.training.storage.checkpoint import Checkpoint, Damaged, Weights
 from cnnctl.training.storage.folder import RunFolder
 
@@ -34,8 +34,7 @@ def _read_split_file(checkpoint: Path) -> list[tuple[str, Side]]:
     folder = RunFolder(checkpoint.parent)
     if checkpoint not in (folder.best, folder.last, folder.previous) or not folder.split.is_file():
         return []
-    with folder.split.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
-        try:
-            return [(row["sample"], Side[row["split"]]) for row in csv.DictReader(file)]
-        except (KeyError, csv.Error):
-            raise Damaged(f"{folder.split} is damaged. Restore it from a copy, or delete it.") from None
+    try:
+        return read_split_file(folder.split)
+    except ValueError:
+        raise Damaged(f"{folder.split} is damaged. Restore it from a copy, or delete it.") from None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from cnnctl.data.split.groups import read_groups
 from cnnctl.data.split.pairs import draw_by_images
 from cnnctl.data.split.record import Side, TrainedOn
 from cnnctl.data.split.relations import Relations
+from cnnctl.data.split.split_file import read_sides
 from cnnctl.data.split.stratified import draw_validation, find_oversized
 from cnnctl.errors import InputError
 from cnnctl.tasks import Task
@@ -34,6 +36,7 @@ class NearCopy(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Split:
     sides: Array  # a `Side` for each readable sample of data.train
+    groups: Array  # the number of each sample's data.group
     notes: list[str] = field(default_factory=list)  # for the user
     near_copies: list[NearCopy] = field(default_factory=list)
 
@@ -46,14 +49,18 @@ def split_samples(
     `seen` is what the first weights were trained on.
     """
     splitter = _Splitter(source, given, spec, tasks, seen)
-    splitter.keep_own_split()
+    if spec.split:
+        splitter.follow(read_sides(spec.split, given["train"]), spec.split)
+    else:
+        splitter.keep_own_split()
     splitter.leave_out_copies()
     if isinstance(spec.val, float) and Side.val not in splitter.sides:
         splitter.draw(spec.val)
     else:
         splitter.note_seen(Side.val)
     splitter.note_seen(Side.test)
-    return Split(splitter.sides[: len(given["train"])], splitter.notes, splitter.find_near_copies())
+    sides = splitter.sides[: len(given["train"])]
+    return Split(sides, splitter.groups, splitter.notes, splitter.find_near_copies())
 
 
 def restore_split(
@@ -64,13 +71,14 @@ def restore_split(
     A checkpoint of format 1 need not store them. Its split is then the plain draw, which links only groups
     and identical samples.
     """
+    groups = _number_groups(source, samples, spec)
     if sides is not None and len(sides) == len(samples):
-        return Split(sides)
+        return Split(sides, groups)
     sides = np.full(len(samples), Side.train, np.uint8)
     if isinstance(spec.val, float):
-        groups = link_samples(_number_groups(source, samples, spec), samples.digests[samples.rows])
-        sides[draw_validation(_stratify(samples, tasks), groups, spec.val, spec.split_seed)] = Side.val
-    return Split(sides)
+        linked = link_samples(groups, samples.digests[samples.rows])
+        sides[draw_validation(choose_strata(samples, tasks), linked, spec.val, spec.split_seed)] = Side.val
+    return Split(sides, groups)
 
 
 class _Splitter:
@@ -90,25 +98,26 @@ class _Splitter:
         self._source, self._train, self._spec = source, given["train"], spec
         self.sides = np.concatenate([np.full(len(given[name]), Side[name], np.uint8) for name in given])
         self.notes: list[str] = []
-        self._classes = np.concatenate([_stratify(samples, tasks) for samples in given.values()])
-        self._groups = _number_groups(source, self._train, spec)
+        self._classes = np.concatenate([choose_strata(samples, tasks) for samples in given.values()])
+        self.groups = _number_groups(source, self._train, spec)
         self._seen = np.concatenate([seen.flag(samples) for samples in given.values()])
         fraction = spec.val if isinstance(spec.val, float) else USUAL_FRACTION
         self._relations = Relations([*given.values()], self._classes, fraction)
 
     def keep_own_split(self) -> None:
         """Follow the folders or the column in which data.train has its own split."""
-        if (names := self._source.splits) is None:
-            return
-        own = np.array([Side[name] for name in names], np.uint8)[self._train.rows]
+        if (names := self._source.splits) is not None:
+            own = np.array([Side[name] for name in names], np.uint8)[self._train.rows]
+            self.follow(own, self._source.origin)
+
+    def follow(self, own: Array, origin: str | Path) -> None:
+        """Give the samples of data.train these sides, which the user has chosen in `origin`."""
         counts = ", ".join(f"{(own == side).sum():,} {side.name}" for side in Side if side in own)
-        self.notes.append(f"{self._source.origin} has a split of its own, which is kept: {counts}.")
-        if len(
-            straddling := np.intersect1d(self._groups[own == Side.train], self._groups[own != Side.train])
-        ):
-            example = self._relations.name(int((self._groups == straddling[0]).argmax()))
+        self.notes.append(f"{origin} has a split of its own, which is kept: {counts}.")
+        if len(straddling := np.intersect1d(self.groups[own == Side.train], self.groups[own != Side.train])):
+            example = self._relations.name(int((self.groups == straddling[0]).argmax()))
             raise InputError(
-                f"data.group: the group of {example} is on two sides of the split that {self._source.origin} "
+                f"data.group: the group of {example} is on two sides of the split that {origin} "
                 "has. Move its samples to one side."
             )
         for side, replaced in (
@@ -146,7 +155,7 @@ class _Splitter:
             # In another table of the same categories, nearly every row resembles one that has trained.
             must_train = must_train & ~self._relations.by_chance[pool]
 
-        groups = link_samples(self._groups[pool], images)
+        groups = link_samples(self.groups[pool], images)
         if images.shape[1] > 1 and find_oversized(classes, link_samples(images), fraction).any():
             self.sides[pool[draw_by_images(images, fraction, seed, must_train)]] = Side.val
             self._leave_out_straddling()
@@ -166,7 +175,7 @@ class _Splitter:
     def _leave_out_straddling(self) -> None:
         related = self._find_related(self._relations.near_copies, Side.train, Side.val)
         own = self.sides[: len(self._train)]
-        related[: len(own)] |= (own == Side.train) & np.isin(self._groups, self._groups[own == Side.val])
+        related[: len(own)] |= (own == Side.train) & np.isin(self.groups, self.groups[own == Side.val])
         self.sides[related] = Side.unused
         self.notes.append(
             f"The samples share their images, so images were held out. {related.sum():,} sample(s) that have "
@@ -208,7 +217,7 @@ class _Splitter:
         )
 
 
-def _stratify(samples: Samples, tasks: Mapping[str, Task]) -> Indices:
+def choose_strata(samples: Samples, tasks: Mapping[str, Task]) -> Indices:
     """Give the kinds of sample that validation must hold in proportion, by the output with the most."""
     return max(
         (task.choose_strata(samples.targets[name])[samples.rows] for name, task in tasks.items()), key=np.max
