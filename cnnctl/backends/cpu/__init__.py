@@ -53,8 +53,9 @@ class CpuBackend(HostBackend):
         return list_variants(conv, algorithm, self.target)
 
     def declare_fusion(self, conv: Conv) -> Mapping[str, Fusion]:
-        """All the templates share the code that runs prologues and epilogues."""
-        return dict.fromkeys(TEMPLATES, ALL_MAPS)
+        """Every template runs any prologue and epilogue. The depthwise one also pairs backward passes."""
+        pairing = Fusion.FILTER_GRADIENT if conv.kind == "backward_data" else Fusion.NONE
+        return dict.fromkeys(TEMPLATES, ALL_MAPS) | {"depthwise": ALL_MAPS | pairing}
 
     def emit_conv(self, conv: Conv, algorithm: Algorithm) -> list[Launch]:
         template = make_template(conv, algorithm, self.target, self.threads)

@@ -9,7 +9,7 @@ from cnnctl.backends.cpu.heuristics import WINOGRAD_TILE_SIZES, Heuristics, plan
 from cnnctl.graph.dtypes import DType
 from cnnctl.graph.ops import Conv
 from cnnctl.kernels.cpu.conv.axis import make_axes
-from cnnctl.kernels.cpu.conv.depthwise import DepthwiseConv, DepthwiseFilterGradient
+from cnnctl.kernels.cpu.conv.depthwise import DepthwiseConv
 from cnnctl.kernels.cpu.conv.direct import DirectConv, DirectFilterGradient
 from cnnctl.kernels.cpu.conv.direct_bf16 import Bfloat16Conv, Bfloat16FilterGradient
 from cnnctl.kernels.cpu.conv.im2col import Im2colConv, Im2colFilterGradient
@@ -23,7 +23,7 @@ TEMPLATES: dict[str, tuple[type[ConvTemplate], type[ConvTemplate]]] = {
     "direct": (DirectConv, DirectFilterGradient),
     "1x1": (DirectConv, DirectFilterGradient),
     "im2col": (Im2colConv, Im2colFilterGradient),
-    "depthwise": (DepthwiseConv, DepthwiseFilterGradient),
+    "depthwise": (DepthwiseConv, DepthwiseConv),
     **dict.fromkeys(WINOGRAD_TILE_SIZES, (WinogradConv, WinogradFilterGradient)),
     "direct_bf16": (Bfloat16Conv, Bfloat16FilterGradient),
 }

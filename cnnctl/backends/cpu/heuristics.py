@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from cnnctl.graph.ops import Conv, Pair
 from cnnctl.kernels.cpu.conv.axis import count_cells, make_axes
+from cnnctl.kernels.cpu.conv.depthwise import count_row_cells
 from cnnctl.kernels.cpu.conv.direct_bf16 import pair_terms
 from cnnctl.kernels.cpu.conv.scratch_tile import FEW_CHANNELS
 from cnnctl.kernels.cpu.conv.template import Knobs
@@ -95,7 +96,7 @@ class Heuristics:
         if name == "direct_bf16":
             return self._pair_terms().choose_knobs("direct")
         if name == "depthwise":
-            return Knobs(cells=max(self._count_fitting_cells(name), 7 * 7))
+            return Knobs(cells=count_row_cells(self.conv))
         vectors = self.panel_widths[0]
         if self.conv.kind == "backward_filter":
             return Knobs(cells=256 if self.source_channels <= FEW_CHANNELS else 128, vectors=vectors)

@@ -6,7 +6,8 @@ accumulated in the chunk's scratch memory.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from cnnctl.graph.dtypes import DType
 from cnnctl.graph.expr import Expr, Value, split_constant
@@ -36,11 +37,13 @@ def write_stores(
     width: int,
     result: Expr | None = None,
     axis: int = -1,
+    may_bypass: bool = True,
 ) -> dict[Store, Expr]:
     """Evaluate a map at `lanes` neighbouring positions along `axis`, in vectors of `width` lanes.
 
     The plain stores are written, and the values of the reducing stores are returned for the caller to
-    accumulate. If the map is an epilogue, `result` is the convolution's value at these positions.
+    accumulate. If the map is an epilogue, `result` is the convolution's value at these positions. Stores
+    to large tensors are non-temporal, if they `may_bypass` the cache.
     """
     values = args.evaluate(op.formulas, position, result, lanes, axis, width)
     is_aligned = lanes == width and split_constant(position[axis])[1] % width == 0
@@ -49,7 +52,7 @@ def write_stores(
         if store.reduce:
             to_reduce[store] = value
         else:
-            nontemporal = is_aligned and should_bypass_cache(op, store.target, width, axis)
+            nontemporal = may_bypass and is_aligned and should_bypass_cache(op, store.target, width, axis)
             pointer = args.element(store.target, position)
             args.kernel.store(pointer, resize_vector(value, lanes), nontemporal=nontemporal)
     return to_reduce
@@ -94,6 +97,22 @@ class ReductionBuffer:
         for store, value in values.items():
             total = self.starts[store] + offset
             self.k.store(total, combine(store, self.k.load(total, lanes), value), lanes)
+
+    @contextlib.contextmanager
+    def gather(self, offset: Value, lanes: int) -> Iterator[Callable[[Mapping[Store, Expr]], None]]:
+        """Give a function like `accumulate`, for a loop in which `offset` stays the same.
+
+        It combines the vectors in registers, and the buffer is updated only once, after the loop.
+        """
+        k = self.k
+        totals = {store: k.variable(make_identity(store), lanes) for store in self.partials}
+
+        def accumulate(values: Mapping[Store, Expr]) -> None:
+            for store, value in values.items():
+                k.set(totals[store], combine(store, k.get(totals[store]), value))
+
+        yield accumulate
+        self.accumulate(offset, {store: k.get(total) for store, total in totals.items()}, lanes)
 
     def flush(self, offset: Value, position: Sequence[Value], lanes: int) -> None:
         """Copy the vector at `offset` to `position` in each tensor of partial results."""

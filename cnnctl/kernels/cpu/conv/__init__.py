@@ -22,5 +22,5 @@ These words have one meaning throughout the package:
     panel      As many result channels as the GEMM's microkernel computes at once.
 
 `template` has what all kernels share, and `feature_map_pass` and `filter_gradient_pass` have the outer loops.
-The algorithms are in `direct`, `im2col`, `depthwise` and `winograd`.
+The algorithms are in `direct`, `im2col` and `winograd`. `depthwise` has its own loops, row by row.
 """

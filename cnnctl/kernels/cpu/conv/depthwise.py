@@ -2,93 +2,117 @@
 
     y[pixel, c] = sum over taps of x[pixel + tap, c] * w[tap, c]
 
-There is no sum over channels, so this is no GEMM. In NHWC, a vector of channels is contiguous in x, y and w,
-so each lane computes one channel and nothing is packed.
+There is no sum over channels, so this is no GEMM. Each lane computes one channel, and nothing is packed. The
+arithmetic takes about as long as the memory traffic, so the two must overlap, and nothing may be read twice.
+A block is therefore a tall, narrow strip of one image, and the kernel moves down it one row at a time.
+
+This file divides the work into blocks and chunks. `depthwise_rows.py` generates the loops within a block.
 """
 
 from __future__ import annotations
 
-import itertools
-from collections import defaultdict
+import math
+from collections.abc import Sequence
 
-from cnnctl.graph.expr import Expr, const
-from cnnctl.kernels.cpu.conv.feature_map_pass import FeatureMapPass
-from cnnctl.kernels.cpu.conv.filter_gradient_pass import FilterGradientPass
-from cnnctl.kernels.cpu.conv.template import Block
-from cnnctl.kernels.cpu.loops import loop_nest, loop_strips
-from cnnctl.kernels.language import Pointer, Variable, resize_vector
-from cnnctl.kernels.sizes import balance_block_size
-from cnnctl.kernels.vectors import store_accumulators
+from cnnctl.graph.ops import Conv, Map, Store
+from cnnctl.graph.tensor import Tensor, unravel
+from cnnctl.kernels.cpu.conv.axis import count_cells
+from cnnctl.kernels.cpu.conv.blocking import PixelBlocks
+from cnnctl.kernels.cpu.conv.depthwise_rows import RowPipeline
+from cnnctl.kernels.cpu.conv.scratch_tile import ChannelRange
+from cnnctl.kernels.cpu.conv.template import ConvTemplate, Knobs
+from cnnctl.kernels.cpu.stores import ReductionBuffer, split_reducing_stores
+from cnnctl.kernels.cpu.target import CACHE_LINE, Target
+from cnnctl.kernels.formulas import Arguments
+from cnnctl.kernels.language import Kernel
+from cnnctl.kernels.reductions import split_reduction
+from cnnctl.kernels.sizes import balance_block_size, ceil_div
+from cnnctl.kernels.spec import KernelSpec
 
-ACCUMULATORS = 8  # This many independent sums hide the latency of an FMA.
-SPARE_REGISTERS = 4  # The filter gradient keeps these for its operands.
+ROW_BYTES = 4 << 10  # One row of a block, over a chunk's channels, is about this large.
+MIN_RUN_BYTES = 256  # Shorter contiguous runs of channels are slow to fetch.
+HALO_RATIO = 7  # A block is about this many times as large as its halo, which its neighbour reads as well.
+WANTED_CHUNKS = 64
+WANTED_PARTITIONS = 16  # With this many, the chunks divide evenly among 2, 4, 8 or 16 threads.
+MIN_CHUNK_ELEMENTS = 1 << 14  # Less work than this does not pay for handing it to a thread.
+MIN_CELLS_PER_TAP = 3  # Each partition writes a whole filter gradient, which must be small beside its pixels.
 
 
-class DepthwiseConv(FeatureMapPass):
-    """Computes the forward pass or the data gradient. It sums a few pixels of a row at once."""
+def count_row_cells(conv: Conv) -> int:
+    """Choose the knob `cells`, which for this algorithm limits the width of a block."""
+    g = conv.geometry
+    cell_bytes = g.in_channels * g.stride[1] * conv.dtype.itemsize
+    halo = (g.kernel[1] - 1) * g.dilation[1] // g.stride[1]
+    return max(ROW_BYTES // cell_bytes, HALO_RATIO * max(halo, 1))
 
-    def compute(self, block: Block) -> None:
-        k, (rows, columns), (images, height, width) = block.k, self.axes, self.blocks.extent
-        strip = balance_block_size(width, ACCUMULATORS // columns.phases)
-        zero = const(0, self.dtype)
-        with k.routine(), loop_nest(k, (images, height, rows.phases)) as (n, y, phase):
-            for x, cells in loop_strips(k, width, strip):
-                for c, lanes in block.result.channels.loop_strips(k, self.lanes):
-                    sums = [k.variable(zero, self.lanes) for _ in range(cells * columns.phases)]
-                    for tap, down in rows.loop_taps(k, phase):
-                        pixels = block.source.at(n, y * rows.step + down, x * columns.step) + c
-                        taps = block.args.element(self.weight, (tap, 0, 0, c))
-                        self._add_filter_row(block, sums, pixels, taps, lanes)
-                    for j, total in enumerate(sums):
-                        target = block.result.at(n, y * rows.phases + phase, x * columns.phases + j) + c
-                        k.store(target, resize_vector(k.get(total), block.result.pad_lanes(lanes)))
 
-    def _add_filter_row(
-        self, block: Block, sums: list[Variable], pixels: Pointer, taps: Pointer, lanes: int
-    ) -> None:
-        """Convolve one row of pixels with one row of taps, and add the results to `sums`.
+class DepthwiseConv(ConvTemplate):
+    """Computes any one pass, or both backward passes together."""
 
-        The windows of neighbouring results overlap. So each pixel is loaded once, and goes to all its sums.
+    def __init__(self, conv: Conv, target: Target, threads: int, knobs: Knobs) -> None:
+        super().__init__(conv, target, threads, knobs)
+        self.partials: dict[Store, Tensor] = {}
+        self.partial_gradients: list[Tensor] = []
+        self.final_maps: list[Map] = []
+        for each in conv.passes:
+            if each.kind == "backward_filter":
+                (store,) = each.stores
+                total, shape = Store(store.target, store.value, "sum"), (self.partitions, *store.target.shape)
+                self.partial_gradients, final_maps = split_reduction([total], shape, conv.layer)
+            else:
+                shape = (self.partitions, 1, 1, self.result_channels)
+                self.partials, final_maps = split_reducing_stores(each.epilogue, shape)
+            self.final_maps += final_maps
+
+    def _plan_blocks(self) -> None:
+        """Choose the blocks, their partitions and the ranges of channels, from the shape alone.
+
+        The rows of an image are cut only if nothing else gives enough chunks, as in a batch of one.
         """
-        k, columns = block.k, self.axes[1]
-        loaded = [k.load(taps + j * self.result_channels, lanes) for j in range(columns.kernel)]
-        weights = [resize_vector(weight, self.lanes) for weight in loaded]
-        uses = defaultdict(list)  # This maps each pixel to the pairs (tap, index of a sum) that need it.
-        for cell in range(len(sums) // columns.phases):
-            for term in columns.list_terms():
-                uses[cell * columns.step + term.pixel].append((term.tap, cell * columns.phases + term.phase))
-        for x in sorted(uses):
-            pixel = k.load(pixels + x * block.source.pixel_stride, self.lanes)
-            for tap, j in sorted(uses[x]):
-                k.set(sums[j], pixel * weights[tap] + k.get(sums[j]))
+        g, channels, itemsize = self.conv.geometry, self.result_channels, self.dtype.itemsize
+        images, height, width = cells = count_cells(self.conv, self.axes)
+        wanted = max(1, min(WANTED_CHUNKS, math.prod(g.input_shape) // MIN_CHUNK_ELEMENTS))
 
+        block_width = balance_block_size(width, self.knobs.cells)
+        strips = images * ceil_div(width, block_width)
+        fitting = ROW_BYTES // (block_width * g.stride[1] * itemsize)
+        limit = max(min(fitting, channels // ceil_div(wanted, strips)), MIN_RUN_BYTES // itemsize)
+        self.results_per_chunk = balance_block_size(channels, limit, CACHE_LINE // itemsize)
+        ranges = ceil_div(channels, self.results_per_chunk)
 
-class DepthwiseFilterGradient(FilterGradientPass):
-    """Computes dw[tap, c] = sum over pixels of x[pixel + tap, c] * dy[pixel, c].
+        halo = self.axes[0].count_window_pixels(1) - self.axes[0].step
+        bands = ceil_div(wanted, 2 * strips * ranges)
+        extent = (1, balance_block_size(height, max(ceil_div(height, bands), HALO_RATIO * halo)), block_width)
+        self.blocks = PixelBlocks(extent, tuple(map(ceil_div, cells, extent)))
 
-    Each tap is summed in a register. If the taps do not all fit, a few rows of the filter are done at a time.
-    """
+        most = min(wanted, WANTED_PARTITIONS * ceil_div(wanted, WANTED_PARTITIONS * ranges))
+        if self.conv.passes[-1].kind == "backward_filter":
+            most = min(most, math.prod(cells) // (MIN_CELLS_PER_TAP * math.prod(g.kernel)))
+        self.partitions = self.blocks.choose_partitions(max(1, most))
 
-    def compute(self, block: Block, gradient: Pointer, accumulate: Expr) -> None:
-        k, (rows, columns) = block.k, self.axes
-        rows_at_once = max(1, (self.target.registers - SPARE_REGISTERS) // columns.kernel)
-        with k.routine():
-            for c, lanes in block.result.channels.loop_strips(k, self.lanes):
-                for first_row, count in loop_strips(k, rows.kernel, rows_at_once):
-                    sums = self._sum_pixels(block, first_row, count, c)
-                    start = gradient + first_row * columns.kernel * self.tap_stride + c
-                    taps = [(start + i * self.tap_stride, total, lanes) for i, total in enumerate(sums)]
-                    store_accumulators(k, taps, accumulate)
+    def build_specs(self) -> list[KernelSpec]:
+        stores = () if self.conv.kind == "backward_filter" else self.conv.stores
+        writes = [self.partials.get(store, store.target) for store in stores] + self.partial_gradients
+        main = self.build_main_spec((self.results_per_chunk, self.results_per_chunk), self.conv.reads, writes)
+        return [main, *self.build_final_specs(self.final_maps)]
 
-    def _sum_pixels(self, block: Block, first_row: Expr, count: int, c: Expr) -> list[Variable]:
-        """Return the sums over the block's pixels, for `count` rows of taps and one vector of channels."""
-        k, (rows, columns) = block.k, self.axes
-        taps = list(itertools.product(range(count), range(columns.kernel)))
-        sums = [k.variable(const(0, self.dtype), self.lanes) for _ in taps]
-        with loop_nest(k, self.blocks.extent) as (n, y, x):
-            window = block.source.at(n, y * rows.step + first_row * rows.dilation, x * columns.step) + c
-            dy = k.load(block.result.at(n, y, x) + c, self.lanes)
-            for (i, j), total in zip(taps, sums):
-                pixel = window + block.source.at(0, i * rows.dilation, j * columns.dilation).offset
-                k.set(total, k.load(pixel, self.lanes) * dy + k.get(total))
-        return sums
+    def trace(self, tensors: Sequence[Tensor]) -> Kernel:
+        grid = (self.partitions, ceil_div(self.result_channels, self.results_per_chunk))
+        k = Kernel(math.prod(grid))
+        args = Arguments(k, tensors)
+        partition, j = unravel(k.group, grid)
+        channels = ChannelRange(self.result_channels, j * self.results_per_chunk, self.results_per_chunk)
+        reductions = ReductionBuffer(args, self.partials, channels.length, self.lanes)
+        pipeline = RowPipeline(self, args, channels, reductions)
+
+        for _, number in self.blocks.loop_partition(k, partition, self.partitions):
+            pipeline.run_block(number)
+
+        for c, lanes in channels.loop_strips(k, self.lanes):
+            reductions.flush(c, (partition, 0, 0, channels.start + c), lanes)
+            for gradient in self.partial_gradients:
+                with k.loop(math.prod(self.conv.geometry.kernel)) as tap:
+                    row, column = unravel(tap, self.conv.geometry.kernel)
+                    target = args.element(gradient, (partition, row, column, 0, channels.start + c))
+                    k.store(target, k.load(pipeline.locate_tap_sum(c, tap), lanes))
+        return k
