@@ -2,32 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-
-import onnx
-
 from cnnctl.export.onnx.builder import GraphBuilder, Port
 from cnnctl.export.onnx.operators import END, Value
+from cnnctl.layers import OUTPUT
 from cnnctl.layers.detection import CORNERS
+from cnnctl.tasks.detection import USUAL_BOXES, Detection
 
-CANDIDATES = "candidates"  # The nodes of this layer hold the network's output before suppression.
 
-
-def add_suppression(
-    graph: GraphBuilder, cells: Value, min_score: float, max_overlap: float, max_boxes: int
-) -> dict[str, Port]:
+def add_suppression(graph: GraphBuilder, output: str, cells: Value, task: Detection) -> dict[str, Port]:
     """Add the outputs `boxes`, `scores` and `classes`, which have `max_boxes` rows for each image.
 
     The best box comes first. The rows after the last box have the class -1, and zeros otherwise.
+    If the job has named this `output`, the three names start with that name and an underscore.
     """
-    graph.layer = CANDIDATES
-    candidates = graph.add("Identity", cells.name)
+    max_boxes = task.max_boxes or USUAL_BOXES
     graph.layer = "suppression"
+    candidates = graph.add_named("Identity", name_candidates(output), cells.name)
     listed = graph.reshape(candidates, [cells.channels, -1])
     corners = graph.add("Transpose", graph.slice(listed, {1: range(CORNERS)}), perm=[0, 2, 1])
     scores = graph.add("Sigmoid", graph.slice(listed, {1: range(CORNERS, END)}))  # (N, classes, cells)
     count, zero = graph.add_integers([max_boxes]), graph.add_floats(0)
-    limits = graph.add_floats([max_overlap]), graph.add_floats([min_score])
+    limits = graph.add_floats([task.max_overlap]), graph.add_floats([task.min_score])
     kept = graph.add("NonMaxSuppression", corners, scores, count, *limits)
 
     # The operator lists the boxes of all images together. To sort them for each image, they go back to their
@@ -45,19 +40,14 @@ def add_suppression(
     boxes = graph.add("GatherND", corners, cell, batch_dims=1)
     boxes = graph.add("Where", graph.add("Unsqueeze", is_box, last_axis), boxes, zero)
     classes = graph.add("Where", is_box, graph.add("Div", places, cell_count), graph.add_integers(-1))
+    prefix = "" if output == OUTPUT else f"{output}_"
     return {
-        "boxes": Port(boxes, (max_boxes, CORNERS)),
-        "scores": Port(best, (max_boxes,)),
-        "classes": Port(classes, (max_boxes,), "int64"),
+        f"{prefix}boxes": Port(boxes, (max_boxes, CORNERS)),
+        f"{prefix}scores": Port(best, (max_boxes,)),
+        f"{prefix}classes": Port(classes, (max_boxes,), "int64"),
     }
 
 
-def expose_candidates(content: bytes) -> tuple[bytes, Collection[str]]:
-    """Return the model with the boxes before suppression as further outputs, and the names of those.
-
-    An export is checked on these. After suppression, the least rounding could change which boxes are kept.
-    """
-    model = onnx.load_from_string(content)
-    names = [node.name for node in model.graph.node if node.name.startswith(f"{CANDIDATES}/Identity")]
-    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
-    return model.SerializeToString(), names
+def name_candidates(output: str) -> str:
+    """Return the name of the value that holds a detector's boxes and logits before suppression."""
+    return f"{output}/candidates"

@@ -45,6 +45,10 @@ class GraphBuilder:
         self._nodes.append(helper.make_node(op, inputs, outputs, name, **attributes))
         return outputs
 
+    def add_named(self, op: str, name: str, *inputs: str) -> str:
+        self._nodes.append(helper.make_node(op, inputs, [name], name))
+        return name
+
     def add_constant(self, array: NDArray[Any], name: str = "") -> str:
         name = name or f"{self.layer}/constant_{len(self._constants)}"
         self._constants[name] = array

@@ -11,6 +11,7 @@ import onnx
 from cnnctl.data import Preprocessing, Signature
 from cnnctl.data.decoder import BACKGROUND, DRAFT_MARGIN
 from cnnctl.data.preprocessing import WHITE
+from cnnctl.export.onnx.boxes import add_suppression
 from cnnctl.export.onnx.builder import GraphBuilder, Port
 from cnnctl.export.onnx.network import translate
 from cnnctl.export.onnx.operators import Value
@@ -19,6 +20,7 @@ from cnnctl.export.onnx.tables import add_encoders
 from cnnctl.job import Job
 from cnnctl.layers import INPUT, OUTPUT
 from cnnctl.tasks import Task
+from cnnctl.tasks.detection import Detection
 from cnnctl.training.storage.checkpoint import Arrays
 
 FREE_SIZE = ("H", "W")
@@ -43,10 +45,13 @@ def build_model(
         inputs[port.value], normalised[name] = port, Value(x, *rule.size, rule.channels)
     layers, is_free = job.model.resolved_layers, size_step is not None
     results = translate(graph, layers, normalised, signature.widths, weights, is_free)
-    outputs = {
-        _name_output(signature, name): _add_output(graph, results[name], task, name in wide.outputs, is_free)
-        for name, task in signature.outputs.items()
-    }
+    outputs: dict[str, Port] = {}
+    for name, task in signature.outputs.items():
+        if isinstance(task, Detection):
+            outputs |= add_suppression(graph, name, results[name], task)
+        else:
+            port = _add_output(graph, results[name], task, name in wide.outputs, is_free)
+            outputs[name_output(signature, name)] = port
     model = graph.make_model(inputs, outputs)
     onnx.helper.set_model_props(model, _make_metadata(signature, wide, size_step))
     return model
@@ -55,7 +60,7 @@ def build_model(
 def describe_wide_ports(signature: Signature, wide: WidePorts) -> list[str]:
     """Return a note for each input or output that is float64."""
     ports = [f"input {_name_input(signature, name)!r}" for name in sorted(wide.inputs)]
-    ports += [f"output {_name_output(signature, name)!r}" for name in sorted(wide.outputs)]
+    ports += [f"output {name_output(signature, name)!r}" for name in sorted(wide.outputs)]
     return [
         f"The {port} is float64, because float32 would lose digits of its values. "
         "Use onnxruntime: OpenCV and OpenVINO compute in float32."
@@ -70,7 +75,7 @@ def _name_input(signature: Signature, name: str) -> str:
     return "features" if signature.preprocessing.is_rows else "images"
 
 
-def _name_output(signature: Signature, name: str) -> str:
+def name_output(signature: Signature, name: str) -> str:
     return signature.outputs[name].exported_as if name == OUTPUT else name
 
 
@@ -120,7 +125,7 @@ def _make_metadata(signature: Signature, wide: WidePorts, size_step: int | None)
         "classes": signature.task.names,
         "preprocessing": rules[signature.main],
         "inputs": {_name_input(signature, name): rule for name, rule in rules.items()},
-        "outputs": {_name_output(signature, name): task for name, task in tasks.items()},
+        "outputs": {name_output(signature, name): task for name, task in tasks.items()},
     }
     return {key: json.dumps(value) for key, value in metadata.items()}
 

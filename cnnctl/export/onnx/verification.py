@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
+import onnx
 
 from cnnctl.data import Samples, Signature
 from cnnctl.data.samples import Array
 from cnnctl.errors import InputError
+from cnnctl.export.onnx.boxes import name_candidates
+from cnnctl.export.onnx.model import name_output
 from cnnctl.export.onnx.trial import CheckSamples
 from cnnctl.job import Job
+from cnnctl.layers.detection import CORNERS
+from cnnctl.tasks import Detection
 from cnnctl.training.input_sizes import change_input_size
 from cnnctl.training.storage.checkpoint import Arrays
 from cnnctl.training.trained import TrainedNetwork
@@ -33,10 +38,7 @@ def compute_outputs(
     sizes = np.full((count, 2), signature.preprocessing.size, np.int32)
     samples = Samples(inputs, {}, np.arange(count, dtype=np.int32), sizes=sizes)
     batches = list(TrainedNetwork(job, signature, weights).forward(samples))
-    return {
-        name: np.concatenate([batch[name].values for batch in batches])[..., :width]
-        for name, width in signature.widths.items()
-    }
+    return {name: np.concatenate([batch[name].values for batch in batches]) for name in signature.outputs}
 
 
 def runs_at_another_size(
@@ -72,8 +74,13 @@ def measure_error(
     """Return the model's largest error, in the units of TOLERANCE. It is NaN if any output is.
 
     The model gets the `columns` of a table that it encodes itself, in place of that table's features.
+    A detector is checked before suppression, where the least rounding could change which boxes are kept.
     """
-    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    names = [
+        name_candidates(name) if isinstance(task, Detection) else name_output(signature, name)
+        for name, task in signature.outputs.items()
+    ]
+    session = onnxruntime.InferenceSession(_add_outputs(content, names), providers=["CPUExecutionProvider"])
     feed = dict(columns)
     ports = [port for port in session.get_inputs() if port.name not in columns]
     rules = {name: rule for name, rule in signature.inputs.items() if not rule.encoders}
@@ -82,10 +89,28 @@ def measure_error(
         x = x.reshape(len(x), -1) if rule.is_rows else x.transpose(0, 3, 1, 2)
         feed[port.name] = x.astype(DTYPES[port.type])
     errors = []
-    for actual, (name, task) in zip(session.run(None, feed), signature.outputs.items()):
-        factor, offset = map(np.array, task.get_scaling() or (1.0, 0.0))
-        ours = expected[name].transpose(0, 3, 1, 2).reshape(actual.shape)
-        # A value in its own units cannot be closer than the rounding of its type.
-        gap = np.maximum(abs(actual - (ours * factor + offset)) - abs(np.spacing(actual)), 0)
-        errors.append((gap / factor).max() / max(1, abs(ours).max()))
+    for actual, (name, task) in zip(session.run(names, feed), signature.outputs.items()):
+        ours = expected[name].transpose(0, 3, 1, 2)
+        if isinstance(task, Detection):
+            # Corners are far larger than logits, so each is measured against its own largest value.
+            for part in np.s_[:, :CORNERS], np.s_[:, CORNERS:]:
+                errors.append(_measure_gap(actual[part], ours[part]))
+        else:
+            ours = ours[:, : signature.widths[name]].reshape(actual.shape)
+            errors.append(_measure_gap(actual, ours, *map(np.array, task.get_scaling() or ())))
     return float(np.max(errors))
+
+
+def _add_outputs(content: bytes, names: Sequence[str]) -> bytes:
+    model = onnx.load_from_string(content)
+    present = {port.name for port in model.graph.output}
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name not in present)
+    return bytes(model.SerializeToString())
+
+
+def _measure_gap(
+    actual: Array, ours: Array, factor: Array | float = 1.0, offset: Array | float = 0.0
+) -> float:
+    # A value in its own units cannot be closer than the rounding of its type.
+    gap = np.maximum(abs(actual - (ours * factor + offset)) - abs(np.spacing(actual)), 0)
+    return float((gap / factor).max() / max(1, abs(ours).max()))
