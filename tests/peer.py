@@ -2,14 +2,14 @@
 
 import math
 import operator
-from functools import reduce
+from functools import partial, reduce
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 from cnnctl.layers import INPUT, Learned, resolve_layers, walk_layers
-from tests.peer_detection import Detect
+from tests.peer_detection import Detect, compute_detection_loss
 
 
 class Peer(nn.Module):
@@ -405,6 +405,7 @@ LOSSES = {
     "dice": _make_dice,
     "focal": _make_focal,
     "sigmoid_focal": _make_sigmoid_focal,
+    "task_aligned": lambda a, _: partial(compute_detection_loss, a),  # It also takes the grid of `Detect`.
 }
 
 

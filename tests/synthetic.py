@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from cnnctl.compiler.autotune.selection import AlgorithmLimits, AlgorithmSelector
 from cnnctl.compiler.compilation import Compilation
@@ -36,6 +37,22 @@ def random_data(shape: Sequence[int], classes: int, count: int, masks: bool = Fa
     )
     samples = Samples({INPUT: x}, {OUTPUT: y}, np.arange(count, dtype=np.int32))
     return Data(samples, None, None, Signature(inputs={INPUT: rule}, outputs={OUTPUT: task}), "random", ())
+
+
+def write_boxes(folder, count):
+    """Write noisy images with up to two red or green rectangles, and their labels in YOLO's layout."""
+    rng, size = np.random.default_rng(0), np.array([72, 48])
+    for name in ("images", "labels"):
+        (folder / name).mkdir(parents=True)
+    for number in range(count):
+        image, lines = rng.integers(0, 80, (*size[::-1], 3), np.uint8), []
+        for left in (0, 36)[: rng.choice(3, p=[0.1, 0.3, 0.6])]:
+            label, sides = rng.integers(2), rng.integers(16, 32, 2)
+            x, y = corner = rng.integers([left, 0], [left + 36, 48] - sides)
+            image[y : y + sides[1], x : x + sides[0], label] = 255
+            lines.append(" ".join(map(str, [label, *(corner + sides / 2) / size, *sides / size])))
+        Image.fromarray(image).save(folder / f"images/{number}.png")
+        (folder / f"labels/{number}.txt").write_text("\n".join(lines))
 
 
 def plan_ops(ops, outputs, backend) -> Plan:

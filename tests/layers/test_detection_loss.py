@@ -12,6 +12,7 @@ from cnnctl.tasks.suppression import select_boxes
 from cnnctl.training.step.feed import make_batch
 from tests.layers.harness import compile_graph, make_buffer
 from tests.peer_detection import Detect, compute_detection_loss
+from tests.synthetic import plan_ops
 
 ROWS, CLASSES, STRIDES, SIZE = 3, 3, (8, 16, 32), (52, 70)
 
@@ -79,6 +80,14 @@ def test_loss_and_gradients_agree_with_pytorch(boxes, settings):
 
 def test_every_device_agrees_with_pytorch(device):
     compare_with_pytorch(device, boxes=12)
+
+
+def test_its_kernels_compile_for_cuda():
+    from tests.backends.test_cuda import Compiler  # Without NVRTC, this import skips the test.
+
+    detector, compiler = Detector(boxes=12), Compiler()
+    plan = plan_ops(detector.graph.ops, [detector.loss, *detector.gradients], compiler)
+    compiler.assert_compiles(plan.launches)
 
 
 def test_an_object_between_the_anchor_points_is_learned():
