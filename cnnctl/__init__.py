@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from cnnctl.api.jobs import bench, check, train
     from cnnctl.api.model import Model, load
     from cnnctl.api.starter import init
+    from cnnctl.api.sweeps import sweep
     from cnnctl.api.tuning import tune
     from cnnctl.plugins import allow_plugin
     from cnnctl.tasks import Prediction
@@ -26,13 +27,13 @@ if TYPE_CHECKING:
 __version__ = VERSION
 __all__ = [
     "InputError", "Interrupted", "Model", "Prediction", "Run", "RunError", "Watcher", "allow_plugin", "bench",
-    "check", "compare", "import_onnx", "init", "load", "train", "tune",
+    "check", "compare", "import_onnx", "init", "load", "sweep", "train", "tune",
 ]  # fmt: skip
 _MODULES = {
     "Interrupted": "training.signals", "Model": "api.model", "Prediction": "tasks", "Run": "training.run",
     "Watcher": "training.watcher", "allow_plugin": "plugins", "bench": "api.jobs", "check": "api.jobs",
     "compare": "api.comparison", "import_onnx": "api.importing", "init": "api.starter", "load": "api.model",
-    "train": "api.jobs", "tune": "api.tuning",
+    "sweep": "api.sweeps", "train": "api.jobs", "tune": "api.tuning",
 }  # fmt: skip
 
 

@@ -34,6 +34,8 @@ HEADINGS = {
     "MemorySpec": "memory",
     "TuneSpec": "tune",
     "ParallelSpec": "parallel",
+    "SweepSpec": "sweep",
+    "Range": "range",
     "Layer": "Layers",
     "Initializer": "Initializers",
     "Task": "Tasks",
@@ -176,7 +178,7 @@ def describe_collection(value: Schema) -> str:
     suffix = f", at most {limit:,}" if limit else ""
     item = value.get("items") or value.get("additionalProperties")
     if not isinstance(item, dict):
-        return f"mapping{suffix}"
+        return f"{'list' if value['type'] == 'array' else 'mapping'}{suffix}"
     items = describe_type(item)
     if " or " in items:
         items = f"({items})"

@@ -8,7 +8,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cnnctl.errors import InputError
-from cnnctl.job import Job, load_job, parse_job
+from cnnctl.job import Job
+from cnnctl.job.loader import JobDocument
 
 PathLike = str | os.PathLike[str]
 JobLike = PathLike | Mapping[str, Any] | Job
@@ -18,14 +19,19 @@ Overrides = str | Sequence[str] | Mapping[str, Any]
 
 def as_job(job: JobLike, overrides: Overrides) -> Job:
     """Read a job in any of its forms, and apply the overrides."""
+    return job if isinstance(job, Job) and not overrides else as_document(job, overrides).validate()
+
+
+def as_document(job: JobLike, overrides: Overrides) -> JobDocument:
+    """Do the same as `as_job`, but stop before validation, so that the job can still be edited."""
     settings = as_settings(overrides)
     if isinstance(job, Job):
-        return parse_job(job.model_dump(mode="json", by_alias=True), settings) if settings else job
+        return JobDocument.parse(job.model_dump(mode="json", by_alias=True) | {"sweep": job.sweep}, settings)
     if isinstance(job, Mapping):
-        return parse_job(_convert_to_plain(job), settings)
+        return JobDocument.parse(_convert_to_plain(job), settings)
     if not isinstance(job, str | os.PathLike):
         raise InputError(f"a job is a file's path or a dict, not {type(job).__name__}.")
-    return load_job(os.fspath(job), settings)
+    return JobDocument.read(os.fspath(job), settings)
 
 
 def as_settings(overrides: Overrides) -> list[str]:

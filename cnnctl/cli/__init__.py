@@ -50,7 +50,7 @@ def _explain_resuming(stop: Interrupted, arguments: Sequence[str]) -> str:
         return ""
     out = [] if any(a.partition("=")[0] == "--out" for a in arguments) else ["--out", str(stop.folder)]
     command = ["cnnctl", *(a for a in arguments if a != "--resume"), *out, "--resume"]
-    return f" A checkpoint is saved in {stop.folder}. To continue:\n  {format_command(*command)}"
+    return f" The progress is saved in {stop.folder}. To continue:\n  {format_command(*command)}"
 
 
 def _fail(status: int, message: str) -> NoReturn:

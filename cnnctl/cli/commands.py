@@ -144,6 +144,29 @@ def train(
 
 
 @app.command()
+def sweep(
+    job: JobFile,
+    overrides: Overrides = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="The folder. [default: sweeps/NAME]")] = None,
+    resume: Annotated[
+        bool, Option("--resume", help="Continue or join the sweep in --out, or else start it.")
+    ] = False,
+    as_json: AsJson = False,
+    _plugins: Plugins = None,
+) -> None:
+    """Search for the best settings, or cross-validate a job."""
+    from cnnctl.api import sweeps
+    from cnnctl.cli import progress, sweep_views
+
+    with progress.watch_progress(sys.stderr if as_json else sys.stdout) as watcher:
+        result = sweeps.sweep(job, overrides or (), out=out, resume=resume, watcher=watcher)
+    if as_json:
+        say_json(result.to_json())
+    else:
+        sweep_views.show_sweep(result)
+
+
+@app.command()
 def check(
     job: JobFile,
     overrides: Overrides = None,

@@ -12,6 +12,7 @@ from typing import Any
 
 from cnnctl.errors import InputError
 from cnnctl.job.document import MAX_DEPTH, LocatedDict, LocatedList, read_file, read_text
+from cnnctl.job.sweep import Range
 from cnnctl.spec import resolve_path
 
 MAX_EXTENDS = 8
@@ -85,10 +86,23 @@ def _remove_alternatives(mapping: LocatedDict, section: str, new_keys: Sequence[
 def apply_override(document: LocatedDict, override: str) -> LocatedDict:
     """Return the document with one `dotted.key=value` applied. The items of a list are numbered from 0."""
     dotted_key, equals, text = override.partition("=")
-    path, location = dotted_key.strip().split("."), f"the override {override[:200]!r}"
-    if not equals or not all(path) or len(path) > MAX_DEPTH:
+    location = f"the override {override[:200]!r}"
+    if not equals or not is_dotted_key(dotted_key):
         raise InputError(f"{location}: write it as key=value, such as optimizer.lr=0.01.")
-    value = read_text(text, location, Path.cwd(), numbered=False)
+    return set_key(document, dotted_key, read_text(text, location, Path.cwd(), numbered=False), location)
+
+
+def is_dotted_key(text: str) -> bool:
+    path = text.strip().split(".")
+    return all(path) and len(path) <= MAX_DEPTH
+
+
+def set_key(document: LocatedDict, dotted_key: str, value: Any, location: str) -> LocatedDict:
+    """Return the document with a value at a dotted key. Errors about that value will name `location`."""
+    path = dotted_key.strip().split(".")
+    if path[:2] == ["sweep", "space"] and len(path) > 3:  # The keys in a search space have dots of their own.
+        end = -1 if path[-1] in Range.model_fields else None
+        path[2:end] = [".".join(path[2:end])]
     result: LocatedDict = _set_value(document, "", path, value, location)
     return result
 

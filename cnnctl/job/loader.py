@@ -9,8 +9,10 @@ from __future__ import annotations
 import json
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import yaml
 
@@ -19,46 +21,63 @@ from cnnctl.job.document import FLOAT, LocatedDict, read_file, read_text
 from cnnctl.job.editing import apply_extends, apply_override
 from cnnctl.job.plugins import PluginsSpec
 from cnnctl.job.sections import Job
-from cnnctl.job.validation import validate_document
+from cnnctl.job.validation import AnySpec, validate_document
 
 UNNAMED_SOURCE = "the job"  # Messages use this in place of a file name.
 
 
+@dataclass(frozen=True)
+class JobDocument:
+    """A job as it is written, with `extends` and the overrides applied. It has not been validated."""
+
+    settings: LocatedDict
+    source: str
+
+    @classmethod
+    def read(cls, path: str | Path, overrides: Sequence[str] = ()) -> Self:
+        path = Path(path)
+        settings = apply_extends(read_file(path), str(path))
+        if "name" not in settings:
+            settings.put("name", path.stem, str(path))
+        return cls(reduce(apply_override, overrides, settings), str(path))
+
+    @classmethod
+    def parse(cls, job: str | Mapping[str, Any], overrides: Sequence[str] = ()) -> Self:
+        # JSON is valid YAML, so a mapping can take the same route as a file.
+        is_text = isinstance(job, str)
+        text = job if isinstance(job, str) else json.dumps({**job}, default=_to_json, ensure_ascii=False)
+        settings = apply_extends(read_text(text, UNNAMED_SOURCE, Path.cwd(), is_text), UNNAMED_SOURCE)
+        return cls(reduce(apply_override, overrides, settings), UNNAMED_SOURCE)
+
+    def validate(self) -> Job:
+        settings = self.settings.copy()
+        if "plugins" in settings:
+            # Without its plug-ins, a job would be full of unknown types, which would hide the cause.
+            self.validate_section("plugins", PluginsSpec)
+        if isinstance(settings.get("model"), LocatedDict):
+            settings["model"] = expand_blocks(settings["model"])
+        return validate_document(Job, settings, self.source)
+
+    def validate_section(self, key: str, spec: type[AnySpec]) -> AnySpec:
+        """Validate one section alone, with a `spec` that has just this key."""
+        section = LocatedDict(self.settings.location)
+        section.put(key, self.settings[key], self.settings.locations[key])
+        return validate_document(spec, section, self.source)
+
+
 def load_job(path: str | Path, overrides: Sequence[str] = ()) -> Job:
     """Read a job file and apply overrides of the form `dotted.key=value`. A mistake raises InputError."""
-    path = Path(path)
-    document = apply_extends(read_file(path), str(path))
-    if "name" not in document:
-        document.put("name", path.stem, str(path))
-    return _make_job(document, str(path), overrides)
+    return JobDocument.read(path, overrides).validate()
 
 
 def parse_job(job: str | Mapping[str, Any], overrides: Sequence[str] = ()) -> Job:
     """Make a job from YAML text or from a mapping. Its paths are relative to the working directory."""
-    # JSON is valid YAML, so a mapping can take the same route as a file.
-    text = (
-        job if isinstance(job, str) else json.dumps(dict(job), default=_convert_to_json, ensure_ascii=False)
-    )
-    document = read_text(text, UNNAMED_SOURCE, Path.cwd(), numbered=isinstance(job, str))
-    return _make_job(apply_extends(document, UNNAMED_SOURCE), UNNAMED_SOURCE, overrides)
+    return JobDocument.parse(job, overrides).validate()
 
 
-def _convert_to_json(value: Any) -> Any:
+def _to_json(value: Any) -> Any:
     """Convert a spec to a mapping, and any other object, such as a path, to text."""
     return value.model_dump(mode="json", by_alias=True) if hasattr(value, "model_dump") else str(value)
-
-
-def _make_job(document: LocatedDict, source: str, overrides: Sequence[str]) -> Job:
-    for override in overrides:
-        document = apply_override(document, override)
-    if "plugins" in document:
-        # Without its plug-ins, a job would be full of unknown types, which would hide the cause.
-        key = LocatedDict(document.location)
-        key.put("plugins", document["plugins"], document.locations["plugins"])
-        validate_document(PluginsSpec, key, source)
-    if isinstance(document.get("model"), LocatedDict):
-        document["model"] = expand_blocks(document["model"])
-    return validate_document(Job, document, source)
 
 
 class _Dumper(yaml.SafeDumper):
@@ -69,7 +88,7 @@ _Dumper.add_implicit_resolver("tag:yaml.org,2002:float", FLOAT, list("-+.0123456
 
 
 def dump_job(job: Job) -> str:
-    """Write every setting as YAML, with absolute paths and expanded blocks. Parsing it gives an equal job."""
+    """Write every setting of a run as YAML, with absolute paths and expanded blocks."""
     settings = job.model_dump(mode="json", by_alias=True, exclude_none=True)
     return dump_yaml(settings)
 

@@ -15,6 +15,7 @@ from cnnctl.job.model import ModelSpec, add_decoder
 from cnnctl.job.outputs import MAX_OUTPUTS, OutputSpec, check_loss_fits_task, fill_task_and_loss, get_type
 from cnnctl.job.parallel import ParallelSpec
 from cnnctl.job.plugins import PluginFiles
+from cnnctl.job.sweep import SweepSpec
 from cnnctl.job.train import TrainSpec
 from cnnctl.job.tune import TuneSpec
 from cnnctl.layers import OUTPUT, Loss, check_wiring
@@ -85,6 +86,8 @@ class Job(Spec):
     train: TrainSpec = Field(
         TrainSpec.model_validate({}), description="How long to train, and with what batch size."
     )
+    # It is no setting of a run, so it is left out wherever a job is written or recorded.
+    sweep: SweepSpec | None = Field(None, exclude=True, description="What `cnnctl sweep` searches.")
 
     @field_validator("name")
     @classmethod

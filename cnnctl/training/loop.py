@@ -21,7 +21,7 @@ from cnnctl.data import Data
 from cnnctl.errors import RunError
 from cnnctl.job import Job
 from cnnctl.tasks.scoring import Batch
-from cnnctl.training.multi_epoch import MultiEpochRunner, create_multi_epoch_runner
+from cnnctl.training.multi_epoch import MultiEpochRunner
 from cnnctl.training.progress import (
     compute_learning_rates,
     count_seconds_left,
@@ -33,9 +33,22 @@ from cnnctl.training.signals import Interrupted, on_stop_signal
 from cnnctl.training.step.timing import choose_steps_per_round
 from cnnctl.training.step.trainer import Snapshot, Trainer
 from cnnctl.training.storage.checkpoint import Checkpoint, Progress, Record
-from cnnctl.training.storage.folder import RunFolder
 from cnnctl.training.storage.saver import LazyCheckpoint, Saver
 from cnnctl.training.watcher import EpochMetrics, Status, Watcher
+
+
+class Diverged(RunError):
+    """The loss or the weights have become NaN or infinite."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(cause)
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return (
+            f"{self.cause} No checkpoint was replaced. Start again with a lower optimizer.lr, a "
+            "schedule.warmup or a train.clip_norm."
+        )
 
 
 class EpochResult(NamedTuple):
@@ -63,11 +76,11 @@ class TrainingLoop:
     """Trains from the progress in `record`. The trainer must already hold the state of that moment."""
 
     def __init__(
-        self, job: Job, data: Data, trainer: Trainer, record: Record, folder: RunFolder, watcher: Watcher
+        self, job: Job, data: Data, trainer: Trainer, record: Record, saver: Saver, watcher: Watcher
     ) -> None:
         self._job, self._data, self._trainer = job, data, trainer
         self._record, self._progress = record, record.progress.model_copy()
-        self._folder, self._watcher, self._saver = folder, watcher, Saver(folder)
+        self._saver, self._watcher = saver, watcher
         self._copier = ThreadPoolExecutor(1, "snapshot")
         self._batching = trainer.feed.batching
         self._scorer = job.make_scorer(record.signature.outputs)
@@ -80,10 +93,10 @@ class TrainingLoop:
         self._step_seconds = math.inf
         self._validation_seconds = 0.0
 
-    def run(self) -> Progress:
+    def run(self, runner: MultiEpochRunner | None) -> Progress:
+        """Train until the run is over. A tiny job has a `runner`, which takes many epochs in one call."""
         with on_stop_signal(self._request_stop), self._saver, self._copier:
             self._trainer.cache_features(self._data.train.rows, self._report_features)
-            runner = create_multi_epoch_runner(self._trainer.step, self._trainer.executor)
             while not find_stop_reason(self._progress, self._job.train):
                 if runner and self._progress.batch == 0:
                     self._finish_epochs(self._run_many_epochs(runner))
@@ -223,7 +236,7 @@ class TrainingLoop:
 
     def _stop_if_requested(self) -> None:
         if self._signal:
-            raise Interrupted(self._signal, self._folder.path)
+            raise Interrupted(self._signal, self._saver.folder.path)
 
     def _start_snapshot(self) -> Future[Snapshot]:
         """Copy the state and check it, on another thread. Wait for the result before the next step."""
@@ -282,8 +295,5 @@ class TrainingLoop:
         return self._clock - before
 
 
-def _make_divergence_error(what: str, step: int, rate: float) -> RunError:
-    return RunError(
-        f"{what} became NaN or infinite at step {step}, with learning rate {rate:.3g}. No checkpoint was "
-        "replaced. Start again with a lower optimizer.lr, a schedule.warmup or a train.clip_norm."
-    )
+def _make_divergence_error(what: str, step: int, rate: float) -> Diverged:
+    return Diverged(f"{what} became NaN or infinite at step {step}, with learning rate {rate:.3g}.")

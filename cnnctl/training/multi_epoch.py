@@ -94,7 +94,7 @@ class MultiEpochRunner:
 
     def __init__(self, step: Step, executor: LocalExecutor, epochs: int) -> None:
         self.epochs = epochs
-        self._job, self._data, self._feed, self._validation = step.job, step.data, step.feed, step.validation
+        self._step, self._data, self._feed, self._validation = step, step.data, step.feed, step.validation
         self._sections, self._validation_batches = step.state.sections, _count_validation_batches(step)
         self._runtime, self._log = executor.runtime, DeviceLog(executor.runtime)
         plans = executor.plans
@@ -104,10 +104,10 @@ class MultiEpochRunner:
 
     def run(self, first: int) -> EpochResults:
         """Run from the start of epoch `first`, counting from 0. The last epochs may be past the run's end."""
-        feed, write = self._feed, self._runtime.write
+        job, feed, write = self._step.job, self._feed, self._runtime.write
         steps = self._feed.batching.steps
-        rates = compute_learning_rates(self._job, steps, first * steps, self.epochs * steps)
-        feed.fill(write, shuffle_epochs(self._job, self._data, first, self.epochs), rates)
+        rates = compute_learning_rates(job, steps, first * steps, self.epochs * steps)
+        feed.fill(write, shuffle_epochs(job, self._data, first, self.epochs), rates)
         write(self._validation.batch.valid, self._validation.rows)
         self._executable.run()
         states = {name: (layout, self._log.read(flat)) for name, (layout, flat) in self._sections.items()}

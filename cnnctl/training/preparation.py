@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from cnnctl.backends.base import Backend
 from cnnctl.data import Data, Signature, download, load_data
-from cnnctl.data.split import SplitRecord
+from cnnctl.data.split import SplitRecord, TrainedOn
 from cnnctl.errors import InputError
 from cnnctl.job import Job
 from cnnctl.job.train import TrainSpec
@@ -17,7 +17,7 @@ from cnnctl.training.splits import read_trained_on
 from cnnctl.training.step.device import select_backend
 from cnnctl.training.step.planner import StepPlanner
 from cnnctl.training.step.program import Step
-from cnnctl.training.storage.checkpoint import Arrays
+from cnnctl.training.storage.checkpoint import Arrays, Weights
 from cnnctl.training.watcher import Watcher
 from cnnctl.training.whitening import compute_whitening_filters
 
@@ -43,32 +43,59 @@ def prepare(
     """
     backend = backend or select_backend(job)
     pretrained = None if signature else read_pretrained(job, watcher)
+    data = load_job_data(job, pretrained, watcher, signature, split)
+    step, weights = build_step(job, data, pretrained, backend, watcher, rank, is_new=signature is None)
+    return PreparedJob(step, StepPlanner(step, backend), weights)
+
+
+def load_job_data(
+    job: Job,
+    pretrained: Weights | None,
+    watcher: Watcher,
+    signature: Signature | None = None,
+    split: SplitRecord | TrainedOn | None = None,
+) -> Data:
+    """Load the data as the first weights expect it. Unless a `split` is given, draw one that suits them."""
     download(job.data, watcher.downloaded)
-    earlier = read_trained_on(pretrained, job.model.weights) if pretrained else split
+    if split is None and pretrained:
+        split = read_trained_on(pretrained, job.model.weights)
     data = load_data(
-        job.data, signature or get_expected_input(pretrained), watcher.decoded, job.targets, earlier
+        job.data, signature or get_expected_input(pretrained), watcher.decoded, job.targets, split
     )
     for note in data.notes:
         watcher.note(note)
+    return data
+
+
+def build_step(
+    job: Job,
+    data: Data,
+    pretrained: Weights | None,
+    backend: Backend,
+    watcher: Watcher,
+    rank: int = 0,
+    is_new: bool = True,
+) -> tuple[Step, Arrays]:
+    """Trace the step. For a new run, also return the first weights that are not drawn at random."""
     if remark := job.schedule.check_warmup(job.train.epochs):
         watcher.note(remark)
     _require_validation(job.train, data)
 
     step = Step(job, data, backend, rank)
-    planner = StepPlanner(step, backend)
     if cache := step.feature_cache:
         watcher.note(
             f"The frozen layers up to {list(cache.outputs)[-1]!r} run once for each sample, and not in every "
             f"epoch. Their outputs take {cache.nbytes / 2**20:,.0f} MiB."
         )
-    if signature is None:
-        _refuse_norms_of_one_value(job, step)
-    whitening = {} if signature else compute_whitening_filters(job, data, step.network)
+    if not is_new:
+        return step, {}
+    _refuse_norms_of_one_value(job, step)
+    whitening = compute_whitening_filters(job, data, step.network)
     if pretrained is None:
-        return PreparedJob(step, planner, whitening)
+        return step, whitening
     matched = match_weights(pretrained, step.network, data.signature, job)
     watcher.note(matched.note)
-    return PreparedJob(step, planner, {**whitening, **matched.tensors})
+    return step, {**whitening, **matched.tensors}
 
 
 def _require_validation(train: TrainSpec, data: Data) -> None:

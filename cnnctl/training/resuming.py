@@ -105,7 +105,7 @@ def require_same_job(record: Record, job: Job, folder: Path) -> None:
         free.add("model.weights")
     if isinstance(before.data.val, float) or isinstance(job.data.val, float):
         free.remove("data.val")  # The run keeps the split that it stored, so another share cannot apply.
-    if differences := list(_list_differences(_dump(before), _dump(job), free)):
+    if differences := list(list_differences(_dump(before), _dump(job), free)):
         raise _make_refusal(folder, differences)
     if parse_recorded_job(record).model.resolved_layers != job.model.resolved_layers:
         raise _make_refusal(folder, ["the zoo entry has other layers"])
@@ -180,7 +180,7 @@ def _dump(job: Job) -> dict[str, Any]:
     return job.model_dump(mode="json", by_alias=True, exclude={"plugins"})
 
 
-def _list_differences(old: Any, new: Any, free: Collection[str], key: str = "") -> Iterator[str]:
+def list_differences(old: Any, new: Any, free: Collection[str], key: str = "") -> Iterator[str]:
     """Describe each dotted key under `key` whose value has changed, unless it is one of the `free` keys."""
     if key in free or old == new:
         return
@@ -188,6 +188,6 @@ def _list_differences(old: Any, new: Any, free: Collection[str], key: str = "") 
         old, new = dict(enumerate(old)), dict(enumerate(new))
     if isinstance(old, dict) and isinstance(new, dict) and old.get("type") == new.get("type"):
         for name in old | new:
-            yield from _list_differences(old.get(name), new.get(name), free, f"{key}.{name}".lstrip("."))
+            yield from list_differences(old.get(name), new.get(name), free, f"{key}.{name}".lstrip("."))
     else:
         yield f"{key} was {json.dumps(old):.80} and is now {json.dumps(new):.80}"

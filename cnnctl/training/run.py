@@ -14,6 +14,7 @@ from cnnctl.errors import RunError
 from cnnctl.job import Job, dump_job
 from cnnctl.tasks.scoring import Batch
 from cnnctl.training.loop import TrainingLoop
+from cnnctl.training.multi_epoch import create_multi_epoch_runner
 from cnnctl.training.preparation import prepare
 from cnnctl.training.progress import find_stop_reason
 from cnnctl.training.resuming import (
@@ -32,6 +33,7 @@ from cnnctl.training.step.trainer import Trainer
 from cnnctl.training.storage.checkpoint import Progress, Record, read_checkpoint
 from cnnctl.training.storage.files import explain_write_errors, write_file
 from cnnctl.training.storage.folder import RunFolder, claim_folder
+from cnnctl.training.storage.saver import Saver
 from cnnctl.training.storage.tables import encode_csv
 from cnnctl.training.strategy import Strategy
 from cnnctl.training.summary import JobSummary, summarise_job
@@ -90,10 +92,10 @@ def run_job(
         recorded = read_recorded_choices(checkpoint.record, backend) if checkpoint else {}
         plans = strategy.plan(step, planner, recorded, watcher)
         if is_over:
-            return _conclude(folder, step, plans, progress, reporter, strategy)
+            return conclude_run(folder, step, plans, progress, reporter, strategy)
 
         summary = summarise_job(step, plans)
-        _write_setup_files(folder, job, data, plans)
+        write_setup_files(folder, job, data, plans)
         watcher.started(summary, folder.path)
         trainer = Trainer(step, strategy.create_executor(step, plans))
         if checkpoint:
@@ -106,9 +108,10 @@ def run_job(
         del checkpoint, weights  # The device has these values now.
 
         record = make_record(job, data, summary.platform, plans, progress)
-        progress = TrainingLoop(job, data, trainer, record, folder, watcher).run()
-        del trainer  # This frees its memory before the best checkpoint is read.
-        return _conclude(folder, step, plans, progress, reporter, strategy)
+        loop = TrainingLoop(job, data, trainer, record, Saver(folder), watcher)
+        progress = loop.run(create_multi_epoch_runner(step, trainer.executor))
+        del trainer, loop  # This frees their memory before the best checkpoint is read.
+        return conclude_run(folder, step, plans, progress, reporter, strategy)
 
 
 def _read_earlier_run(folder: RunFolder, job: Job, resume: bool) -> tuple[Record, SplitRecord] | None:
@@ -122,7 +125,7 @@ def _read_earlier_run(folder: RunFolder, job: Job, resume: bool) -> tuple[Record
     return checkpoint.record, read_split(checkpoint, path)
 
 
-def _write_setup_files(folder: RunFolder, job: Job, data: Data, plans: StepPlans) -> None:
+def write_setup_files(folder: RunFolder, job: Job, data: Data, plans: StepPlans) -> None:
     """Write the job, its algorithms and its split. Remove the results that more training makes outdated."""
     folder.write_job(dump_job(job))
     folder.write_plugins(job.plugins)
@@ -135,7 +138,7 @@ def _write_setup_files(folder: RunFolder, job: Job, data: Data, plans: StepPlans
             outdated.unlink(missing_ok=True)
 
 
-def _conclude(
+def conclude_run(
     folder: RunFolder,
     step: Step,
     plans: StepPlans,

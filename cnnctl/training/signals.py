@@ -14,15 +14,15 @@ STOP_SIGNALS = [signal.SIGINT, signal.SIGTERM, signal.Signals["SIGBREAK" if os.n
 
 
 class Interrupted(BaseException):
-    """A signal stopped the work. If that was training, `folder` holds a checkpoint to resume from."""
+    """A signal stopped the work. If that was a run or a sweep, it can be resumed from `folder`."""
 
     def __init__(self, cause: signal.Signals, folder: Path | None = None) -> None:
         super().__init__(cause, folder)
         self.cause, self.folder = cause, folder
 
     def __str__(self) -> str:
-        remedy = f". To continue, train with out={str(self.folder)!r}, resume=True" if self.folder else ""
-        return f"stopped by {self.cause.name}{remedy}"
+        remedy = f". To continue, repeat the call with out={str(self.folder)!r}, resume=True"
+        return f"stopped by {self.cause.name}{remedy if self.folder else ''}"
 
 
 @contextlib.contextmanager

@@ -38,6 +38,7 @@ class FeatureCache:
         self.forward, self.data, self.train = forward, data, train
         self.outputs = {layer.name: layer.output for layer in forward.layers if layer.name in train}
         self.program = UnfusedProgram(forward.program.ops, [x.root for x in self.outputs.values()])
+        self.ops = eliminate_dead_code(self.program.ops, self.program.outputs)  # These compute the features.
         self.validation: list[Features] = []  # These are the first batches of the validation data.
 
         # A sample is always computed in the same batch, so its bits do not depend on when it is needed.
@@ -51,10 +52,17 @@ class FeatureCache:
         sample_bytes = sum(array[0].nbytes for array in self.train.values())
         return sample_bytes * (len(self.data.train) + len(self.data.val or ()))
 
+    def copy_from(self, other: FeatureCache) -> None:
+        """Take the features of another run, which has the same data, frozen layers and algorithms."""
+        rows = self.data.train.rows
+        for own, theirs in zip(self.train.values(), other.train.values(), strict=True):
+            own[rows] = theirs[rows]
+        self.is_missing[:] = other.is_missing
+        self.validation, self._digest = list(other.validation), other._digest
+
     def check_weights(self, runtime: Runtime) -> None:
         """Forget all features if the frozen weights on this device are not those that they came from."""
-        ops = eliminate_dead_code(self.program.ops, self.program.outputs)
-        weights = dict.fromkeys(x for op in ops for x in op.reads if x.root is self.forward.weights)
+        weights = dict.fromkeys(x for op in self.ops for x in op.reads if x.root is self.forward.weights)
         digest = hashlib.sha256()
         for tensor in weights:
             digest.update(runtime.read(tensor).data)

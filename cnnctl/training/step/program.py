@@ -102,6 +102,7 @@ class Step:
         if job.parallel.is_synchronous and (job.parallel.batch_norm == "all" or find_full_batch_norm(job)):
             self.feed.pool_statistics()
         self.constants: dict[Tensor, NDArray[Any]] = {}  # The data set, and values derived from it.
+        self.class_weights: dict[str, NDArray[Any]] = {}  # These are among the constants.
         self.stream: Stream | None = None  # It feeds the device if the data set stays on the host.
 
         graph = Graph(precision)
@@ -194,9 +195,10 @@ class Step:
         values = loss.compute_class_weights(
             task.names, lambda: task.count_classes(train.targets[name], train.rows), len(train)
         )
-        weights = (
-            None if values is None else self._add_constant(np.asarray(values, graph.precision.real.name))
-        )
+        weights = None
+        if values is not None:
+            self.class_weights[name] = np.asarray(values, graph.precision.real.name)
+            weights = self._add_constant(self.class_weights[name])
         is_valid = self.feed.batch.is_valid
 
         def sum_valid_rows(x: Tensor) -> Tensor:

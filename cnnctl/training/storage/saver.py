@@ -29,7 +29,7 @@ class Saver:
     """If checkpoints come faster than the disk takes them, a newer one replaces one that is still waiting."""
 
     def __init__(self, folder: RunFolder) -> None:
-        self._folder = folder
+        self.folder = folder
         self._thread = ThreadPoolExecutor(1, "saver")
         self._writes: deque[Future[None]] = deque()
         self._lock = threading.Lock()
@@ -73,7 +73,7 @@ class Saver:
         # After a failed write, a later checkpoint would refer to metrics or a best one that are missing.
         if pending and not self._failed:
             self._failed = True
-            _write_in_order(self._folder, pending)
+            _write_in_order(self.folder, pending)
             self._failed = False
 
 

@@ -1,0 +1,163 @@
+"""A trial must give the bits of a plain run, whatever it shares with others and however it is stopped."""
+
+import json
+import multiprocessing
+import os
+import re
+import signal
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import cnnctl
+from cnnctl.sweeps import loaded_steps
+from cnnctl.tasks.scoring import Scorer
+from cnnctl.training.step.feature_cache import FeatureExtractor
+from tests.runs import Notes, files, outcome, write_data
+
+RATE = {"optimizer.lr": {"low": 1e-5, "high": 0.1, "log": True}}
+SCALARS = RATE | {
+    "optimizer.weight_decay": {"low": 0.001, "high": 0.3},
+    "model.layers.3.rate": {"low": 0.05, "high": 0.5},
+    "seed": [0, 1],
+}
+
+
+def sweep(job, space=None, others=None, out="out", watcher=None, **section):
+    overrides = {"threads": 1, "train.monitor": "loss", "sweep": {"space": space or {}, **section}}
+    return cnnctl.sweep(job, overrides | (others or {}), out=out, resume=True, watcher=watcher)
+
+
+def train_alone(job, trial, others=None):
+    """The best validation loss of a plain run with this trial's settings."""
+    run = cnnctl.train(job, {"threads": 1, "train.monitor": "loss", **(others or {}), **trial.settings})
+    return min(line["val_loss"] for line in run.history)
+
+
+def results(found):
+    return [(trial.settings, trial.state, trial.score, trial.fold_scores) for trial in found.trials]
+
+
+@pytest.fixture
+def count_calls(monkeypatch):
+    def count(owner, name):
+        calls, function = [], getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args: calls.append(args) or function(*args))
+        return calls
+
+    return count
+
+
+class Signaller(cnnctl.Watcher):
+    """Signals this process during the epoch with this number, counted over all trials."""
+
+    def __init__(self, epoch, cause):
+        self.left, self.cause = epoch, cause
+
+    def stepped(self, status):
+        self.left -= status.batch == status.batches
+        if self.left == 0:
+            os.kill(os.getpid(), self.cause)
+
+
+def test_trials_share_one_step_and_the_winner_alone_is_tested(job, count_calls):
+    compiled, tested = count_calls(loaded_steps, "LocalExecutor"), count_calls(Scorer, "score")
+    found = sweep(job, SCALARS, {"data.test": write_data(Path("test.npz"), seed=1)}, trials=12)
+    assert len(compiled) == 1 and len(tested) == 1 and found.run.test["count"] == 64
+    assert found.trials[0].settings["optimizer.lr"] == 0.01  # The search starts from the job's own values.
+    assert [path.name for path in found.folder.glob("trial-*")] == [f"trial-{found.best.number}"]
+
+    complete = [trial for trial in found.trials if trial.state == "complete"]
+    pruned = [trial for trial in found.trials if trial.state == "pruned"]
+    assert found.best.score == min(trial.score for trial in complete)
+    assert pruned and all(trial.epochs < 3 for trial in pruned)
+    assert complete[-1].score == train_alone(job, complete[-1])
+    assert outcome(cnnctl.train(found.best_job).folder) == outcome(found.folder / "best")
+
+    assert next(iter(found.importances)) == "optimizer.lr"
+    page = (found.folder / "report.html").read_text("utf-8")
+    assert "Which settings mattered" in page and page.count("<title>trial ") == 12 * 5
+
+
+def test_settings_that_change_the_step_or_the_data_can_vary(job):
+    space = {"optimizer": ["sgd", {"type": "adamw", "lr": 0.01}], "data.split_seed": [0], "name": ["<b>"]}
+    found = sweep(job, space | {"data.normalize": ["auto", "none"]}, prune=False)
+    assert len(found.trials) == 4
+    assert [trial.score for trial in found.trials] == [train_alone(job, trial) for trial in found.trials]
+    assert "<td><b>" not in (found.folder / "report.html").read_text("utf-8")
+
+
+def test_frozen_features_are_computed_once_for_all_steps(job, count_calls):
+    frozen = {"data.augment": [], "model.lr_mult": {"*": 0, "head": 1}, "train.ema": None}
+    frozen["model.weights"] = cnnctl.train(job, {"data.train": write_data(Path("other.npz"), seed=2)})
+    extracted = count_calls(FeatureExtractor, "_extract")
+    found = sweep(job, {"optimizer.type": ["adamw", "sgd"], "seed": [0, 1]}, frozen, prune=False)
+    assert sum(len(samples) for _, samples in extracted) == 64
+    assert found.trials[-1].score == train_alone(job, found.trials[-1], frozen)
+
+
+def test_a_trial_that_diverges_is_recorded_and_spoils_no_other(job, cli):
+    space = "sweep.space.optimizer.lr=[1e30, 0.02]"
+    status, out, _ = cli("sweep", job, space, "optimizer.lr=1e30")
+    assert status == 2 and not out  # The override would have no effect.
+    job.write_text(job.read_text().replace("lr: 0.01", "lr: 1e30"))
+    status, out, _ = cli("sweep", job, space, "train.monitor=loss", "--json")
+    first, second = json.loads(out)["trials"]
+    assert status == 0 and (first["state"], first["score"]) == ("diverged", None)
+    assert json.loads(out)["best"] == second
+    assert second["score"] == min(line["val_loss"] for line in cnnctl.train("sweeps/tiny/best.yaml").history)
+    status, _, error = cli("sweep", job, "sweep.space.optimizer.lr=[1e30, 1e31]")
+    assert status == 1 and "no trial was completed" in error
+
+
+def test_a_killed_sweep_goes_on_and_can_be_shared(job):
+    arguments = {"trials": 5, "prune": False}
+    whole = sweep(job, RATE, out="whole", **arguments)
+    fatal = arguments | {"watcher": Signaller(5, signal.SIGKILL)}
+    killed = multiprocessing.get_context("spawn").Process(target=sweep, args=(job, RATE), kwargs=fatal)
+    killed.start()
+    killed.join()
+    assert killed.exitcode == -signal.SIGKILL
+    with Path("out/trials.journal").open("a") as journal:
+        journal.write('{"op_code": 4, "unfini')
+
+    inner, outer = Notes(), Notes()
+
+    def join(status):
+        """While trial 2 runs again, a second worker takes the others, and then stops waiting for it."""
+        outer.stepped = lambda status: None
+        with mock.patch("cnnctl.sweeps.study.time.sleep", side_effect=EOFError), pytest.raises(EOFError):
+            sweep(job, RATE, watcher=inner, **arguments)
+
+    outer.stepped = join
+    assert results(sweep(job, RATE, watcher=outer, **arguments)) == results(whole)
+    ran = [re.findall(r"^trial (\d)", each.text, re.MULTILINE) for each in (outer, inner)]
+    assert ran == [["2"], ["3", "4", "5"]]
+    assert outcome(Path("out/best")) == outcome(Path("whole/best"))
+
+
+def test_a_finished_sweep_can_grow_but_not_change(job, cli):
+    first = sweep(job, RATE, trials=2)
+    before = files(first.run.folder)
+    assert results(sweep(job, RATE, trials=2)) == results(first) and files(first.run.folder) == before
+    assert results(sweep(job, RATE, trials=3))[:2] == results(first)
+    with pytest.raises(cnnctl.InputError, match=r"train\.epochs was 3 and is now 4"):
+        sweep(job, RATE, {"train.epochs": 4}, trials=3)
+    status, _, error = cli("sweep", job, "sweep.folds=2", "--out", "out")
+    assert status == 2 and "Add --resume" in error
+    write_data("tiny.npz", seed=5)
+    with pytest.raises(cnnctl.InputError, match="the data's digest"):
+        sweep(job, RATE, trials=3)
+
+
+def test_cross_validation_keeps_its_finished_folds(job):
+    whole, notes = sweep(job, folds=3, out="whole"), Notes()
+    assert len({*whole.best.fold_scores}) == 3
+    assert whole.best.score == pytest.approx(np.mean(whole.best.fold_scores))
+    with pytest.raises(cnnctl.Interrupted):
+        sweep(job, folds=3, watcher=Signaller(5, signal.SIGTERM))
+    assert results(sweep(job, folds=3, watcher=notes)) == results(whole)
+    assert "fold 1/3" not in notes.text and "fold 2/3" in notes.text
+    assert outcome(cnnctl.train(whole.best_job).folder) == outcome(whole.run.folder)
