@@ -14,6 +14,7 @@ from cnnctl.api.predictions import index_classes
 from cnnctl.api.result_tables import Cells, join_cells, make_evaluate_output, write_table
 from cnnctl.data import Samples, Signature
 from cnnctl.data.batches.inference import Answers, compute_answers, group_by_output, group_by_sample
+from cnnctl.data.ragged import is_ragged
 from cnnctl.data.samples import Array
 from cnnctl.errors import InputError
 from cnnctl.spec import describe_unknown
@@ -143,7 +144,7 @@ def evaluate(
         nonlocal nbytes
         if nbytes <= MAX_KEPT_BYTES:
             kept.append(compute_answers(batch, signature))
-            nbytes += sum(answers.nbytes for answers in kept[-1].values())
+            nbytes += sum(map(_count_bytes, kept[-1].values()))
         return batch
 
     scores = scorer.score(map(keep_answers, forward(samples)), len(samples))
@@ -156,9 +157,16 @@ def evaluate(
     return Evaluation(scores, signature.outputs, names, targets, answers, samples.skipped, inputs)
 
 
+def _count_bytes(answers: Array) -> int:
+    return sum(each.nbytes for each in answers) if is_ragged(answers) else answers.nbytes
+
+
 def check_threshold(tasks: Mapping[str, Task], name: str, recall: float) -> None:
     """Refuse an unknown class, or a recall that is not a share."""
     classes = _index_classes(tasks)
+    if not classes:
+        task = next(iter(tasks.values())).type
+        raise InputError(f"--recall applies to classification and multi_label, and this model does {task}.")
     if name not in classes:
         raise InputError(describe_unknown("class", name, classes))
     if not 0 < recall <= 1:

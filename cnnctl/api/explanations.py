@@ -12,11 +12,11 @@ import numpy as np
 from PIL import Image
 
 from cnnctl.api.predictions import Answers, choose_picture_path
-from cnnctl.data import Preprocessing, Samples, Signature, load_images
+from cnnctl.data import Samples, Signature
 from cnnctl.data.samples import Array
 from cnnctl.errors import InputError
 from cnnctl.report.heat_maps import draw_heat, undo_resize
-from cnnctl.report.pictures import to_rgb
+from cnnctl.report.originals import recover_image
 from cnnctl.tasks import Prediction
 from cnnctl.tasks.base import Answer
 from cnnctl.tasks.multi_label import Tags
@@ -79,7 +79,7 @@ def explain_answers(
     channels = np.array([indices[_get_leading_class(answer) or names[0]] for answer in own], np.int32)
     heats = grad_cam.compute_heat(samples, channels)
     for answer, row, channel, heat in zip(answers, samples.rows.tolist(), channels, heats):
-        picture = _recover_image(samples, signature.main, row, rule)
+        picture = recover_image(samples, signature, row, LONGEST_SIDE)
         drawn = draw_heat(picture, undo_resize(heat, rule, picture.shape[:2]))
         yield Explanation(answer, names[channel], heat, drawn)
 
@@ -98,17 +98,3 @@ def _get_leading_class(answer: Answer) -> str | None:
     if isinstance(answer, Tags) and not answer.classes:
         return max(answer.all_probabilities, key=answer.all_probabilities.__getitem__)
     return answer.classes[0] if isinstance(answer, Prediction) else None
-
-
-def _recover_image(samples: Samples, name: str, row: int, rule: Preprocessing) -> Array:
-    """Return the image as it was before resizing. Without a file, it is rebuilt from the stored pixels."""
-    assert samples.sizes is not None
-    scale = min(1, LONGEST_SIDE / samples.sizes[row].max())
-    height, width = (max(1, round(side * scale)) for side in samples.sizes[row].tolist())
-    path = samples.name(row)
-    if not path.isdecimal() and Path(path).is_file():
-        whole = rule.model_copy(update={"size": (height, width), "resize": "stretch"})
-        return to_rgb(next(load_images({name: path}, {name: whole})).x[0])
-    stored = to_rgb(samples.image(name, row))
-    bands = [undo_resize(stored[..., band], rule, (height, width)) for band in range(3)]
-    return np.asarray(np.nan_to_num(np.stack(bands, axis=-1)), np.uint8)

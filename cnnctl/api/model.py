@@ -24,7 +24,7 @@ from cnnctl.export import export
 from cnnctl.job import Job
 from cnnctl.layers import walk_layers
 from cnnctl.spec import describe_unknown
-from cnnctl.tasks import Classification, Similarity
+from cnnctl.tasks import Classification, Detection, Similarity
 from cnnctl.tasks.base import Answer
 from cnnctl.tasks.scoring import Batch
 from cnnctl.training.input_sizes import change_input_size
@@ -35,6 +35,7 @@ from cnnctl.training.storage.folder import RunFolder, find_checkpoint
 from cnnctl.training.trained import TrainedNetwork
 
 if TYPE_CHECKING:  # These modules are imported where they are used, so that `predict` starts quickly.
+    from cnnctl.api.drawings import Drawing
     from cnnctl.api.embeddings import Embeddings
     from cnnctl.api.explanations import Explanation
     from cnnctl.training.embedding import Embedder
@@ -42,6 +43,7 @@ if TYPE_CHECKING:  # These modules are imported where they are used, so that `pr
 
 # These are the keys of a job that can be changed for a trained model.
 SETTINGS = ("device", "precision", "threads", "memory.level", "memory.limit", "data.encoding", "data.size")
+DETECTION_SETTINGS = ("task.min_score", "task.max_overlap", "task.max_boxes")
 DEFAULT_TOP = 3
 Inputs: TypeAlias = "Given | Iterable[Any] | Mapping[str, Any]"
 Thresholds: TypeAlias = "Mapping[str, float] | None"
@@ -58,8 +60,18 @@ class Model:
         self.signature = self._checkpoint.record.signature
         if any(override.startswith("data.size=") for override in overrides) and self.job.data.size:
             self.signature = change_input_size(self.job, self.signature, self.job.data.size)
+        for key in {override.partition("=")[0] for override in overrides}.intersection(DETECTION_SETTINGS):
+            self._change_task(key.removeprefix("task."))
         self.classes = list(self.signature.task.names)
         self.preprocessing = self.signature.preprocessing
+
+    def _change_task(self, key: str) -> None:
+        """Copy a setting from the job, which has validated it, to the trained task."""
+        if not isinstance(task := self.signature.task, Detection):
+            raise InputError(f"task.{key} applies only to detection, and this model does {task.type}.")
+        ((name, head),) = self.job.heads.items()
+        changed = task.model_copy(update={key: getattr(head.task, key)})
+        self.signature = self.signature.model_copy(update={"outputs": {name: changed}})
 
     def __repr__(self) -> str:
         tasks = ", ".join(task.type for task in self.signature.outputs.values())
@@ -124,6 +136,17 @@ class Model:
             explanation
             for samples in self._load_inputs(images)
             for explanation in explain_answers(list(predict(samples)), samples, self.signature, grad_cam)
+        )
+
+    def draw(self, images: Inputs, *, thresholds: Thresholds = None) -> Iterator[Drawing]:
+        """Yield a detector's answers, each with a picture of its boxes on the image."""
+        from cnnctl.api.drawings import assign_colours, draw_answers
+
+        colours, predict = assign_colours(self.signature), self._prepare_prediction(None, False, thresholds)
+        return (
+            drawing
+            for samples in self._load_inputs(images)
+            for drawing in draw_answers(predict(samples), samples, self.signature, colours)
         )
 
     def embed(self, images: Inputs) -> Embeddings:
@@ -256,7 +279,7 @@ class Model:
         data = load_data(spec, record.signature, outputs=self.job.targets, earlier=split)
         if data.val is None or data.fingerprint != record.data_fingerprint:
             raise InputError(f"{spec.train} has changed since training, so its split is lost. {remedy}")
-        if self.signature == record.signature:
+        if self.signature.inputs == record.signature.inputs:
             return data.val
         # The fingerprint holds only at the trained size, so the same samples are now read at the other one.
         resized = load_data(spec, self.signature, outputs=self.job.targets, earlier=data.split_record)
@@ -268,10 +291,14 @@ def load(run: PathLike, overrides: Overrides = ()) -> Model:
     """Open a checkpoint, or the best checkpoint of a run.
 
     `overrides` may set the device, the precision, the threads and the memory. With `data.size`, a fully
-    convolutional network runs at another size than the one that it was trained at.
+    convolutional network runs at another size than the one that it was trained at. A detector also takes
+    `task.min_score`, `task.max_overlap` and `task.max_boxes`.
     """
     overrides = as_settings(overrides)
     for override in overrides:
-        if override.partition("=")[0] not in SETTINGS:
-            raise InputError(f"{override!r} cannot apply to a trained model; only {', '.join(SETTINGS)} can")
+        if override.partition("=")[0] not in (*SETTINGS, *DETECTION_SETTINGS):
+            raise InputError(
+                f"{override!r} cannot apply to a trained model; only {', '.join(SETTINGS)} can, and a "
+                f"detector's {', '.join(DETECTION_SETTINGS)}"
+            )
     return Model(find_checkpoint(Path(run)), overrides)

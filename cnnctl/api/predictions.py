@@ -79,11 +79,11 @@ def apply_thresholds(signature: Signature, thresholds: Mapping[str, float]) -> S
     return signature.model_copy(update={"outputs": outputs})
 
 
-def choose_picture_path(folder: Path, sample: str, suffix: str = "") -> Path:
-    """Name a new PNG file after a sample. If that name is taken, the file is NAME-2.png, and so on."""
+def choose_picture_path(folder: Path, sample: str, suffix: str = "", extension: str = "png") -> Path:
+    """Name a new file after a sample. If that name is taken, the file is NAME-2.png, and so on."""
     stem = re.sub(r"\.\w+$", "", Path(sample).name).replace(":", "-") + suffix
-    names = itertools.chain([f"{stem}.png"], (f"{stem}-{number}.png" for number in itertools.count(2)))
-    return next(folder / name for name in names if not (folder / name).exists())
+    stems = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+    return next(path for name in stems if not (path := folder / f"{name}.{extension}").exists())
 
 
 def make_predictions(

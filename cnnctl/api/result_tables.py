@@ -28,7 +28,8 @@ CELLS_PER_WRITE = 2**14
 COLUMN_KIND = re.compile(r"(?:[^(]*\.)?([a-z_]+?)(?:_\d+|(\().*\))?", re.DOTALL)
 PREDICT_KINDS = re.compile(r"(class probability |classes (p\( )+|mask (share\( )+|distance same )*")
 EVALUATE_KINDS = re.compile(
-    r"(label (prediction|classes) (p\( )+|predicted\( |mean_iou mean_dice accuracy |label distance same )+"
+    r"(label (prediction|classes) (p\( )+|predicted\( |mean_iou mean_dice accuracy |label distance same "
+    r"|label found missed false_alarms )+"
 )
 PREDICTED_TARGET = re.compile(r"predicted\((.*)\)\Z", re.DOTALL)
 FIRST_ROW_NAME = re.compile(r"0|.+\.(csv|tsv|txt):\d+", re.IGNORECASE)  # It is an index or a line.

@@ -287,11 +287,14 @@ def predict(
     explain: Annotated[
         Path | None, Option(metavar="DIR", help="Write a Grad-CAM picture of each image to this new folder.")
     ] = None,
+    draw: Annotated[
+        Path | None, Option(metavar="DIR", help="Write each image with its boxes to this new folder.")
+    ] = None,
     csv: CsvFile = None,
     as_json: AsJson = False,
     _plugins: Plugins = None,
 ) -> None:
-    """Give a run's answers for new samples: classes, values or masks."""
+    """Give a run's answers for new samples: classes, values, masks or boxes."""
     from cnnctl.api.model import load
     from cnnctl.api.predictions import predicts_masks
     from cnnctl.api.result_tables import make_predict_output
@@ -309,6 +312,12 @@ def predict(
 
         explained = write_explanations(model.explain(paths, top, tta=tta, thresholds=thresholds), explain)
         predictions = explained if as_json else (explanation.answer for explanation in explained)
+    if draw:
+        from cnnctl.api.drawings import write_drawings
+
+        if explain:
+            raise InputError("give --draw or --explain, not both.")
+        predictions = write_drawings(model.draw(paths, thresholds=thresholds), draw)
     if predicts_masks(model.signature):
         from cnnctl.api.mask_folders import choose_mask_folder, write_masks
 

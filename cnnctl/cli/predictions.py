@@ -9,10 +9,11 @@ import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from typing import IO
 
-from cnnctl.api.result_tables import write_table
+from cnnctl.api.result_tables import Cells, write_table
 from cnnctl.cli.text import say, say_table
 from cnnctl.tasks import Prediction
 from cnnctl.tasks.base import Answer
+from cnnctl.tasks.detection import Detections
 from cnnctl.training.storage.outputs import OutputFile
 
 MAX_BUFFERED_BYTES = 2**24  # JSON beyond this size waits in a temporary file.
@@ -45,7 +46,11 @@ def _format_ranking(prediction: Prediction) -> dict[str, str | float]:
 
 def _write_csv(predictions: Iterable[Answer], table: OutputFile) -> int:
     with table.open() as file:
-        return write_table(file, ((answer.path, answer.cells()) for answer in predictions))
+        return write_table(file, ((answer.path, row) for answer in predictions for row in _list_rows(answer)))
+
+
+def _list_rows(answer: Answer) -> Sequence[Cells]:
+    return answer.list_rows() if isinstance(answer, Detections) else [answer.cells()]
 
 
 def _print_json(predictions: Iterable[Answer], table: OutputFile | None) -> None:

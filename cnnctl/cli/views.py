@@ -43,6 +43,8 @@ def _describe_sample(size: tuple[int, int], channels: int) -> str:
 def _describe_task(task: Task) -> str:
     if task.type == "classification":
         return f"in {len(task.names):,} classes"
+    if task.type == "detection":
+        return f"with boxes of {len(task.names):,} class{'es' * (len(task.names) > 1)}"
     return f"for {task.type} with {format_count(len(task.names), 'output')}"
 
 

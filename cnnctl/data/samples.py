@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -37,6 +38,7 @@ class Samples:
     identities: Mapping[str, Array] = field(default_factory=dict)
     # Version 0.2.0 padded all images of a patch job to this size. The fingerprint of such a run needs it.
     canvas: tuple[int, int] | None = None
+    originals: Sequence[Any] | None = None  # These are the files or images that `predict` was given.
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -36,12 +36,14 @@ def draw_batch(job: Job, data: Data) -> bytes:
     if rule.dtype != "uint8":
         images = stretch(images)
     pictures, captions = [*map(to_rgb, images)], data.format_labels(data.train, rows)
-    for name, task in signature.outputs.items():
+    # Boxes are drawn last, because they change the size of the picture.
+    tasks = sorted(signature.outputs.items(), key=lambda item: item[1].kind.picture_side)
+    for name, task in tasks:
         for row, target in enumerate(given.targets[name]):
-            pictures[row] = task.kind.draw_target(pictures[row], target)
+            pictures[row] = task.kind.draw_target(pictures[row], target, task.names)
             if len(signature.outputs) == 1:
                 captions[row] = task.kind.write_caption(target, task.names) or captions[row]
-    return draw_contact_sheet(np.stack(pictures), captions)
+    return draw_contact_sheet(np.stack(pictures), captions, tasks[-1][1].kind.picture_side)
 
 
 def _assemble_batch(job: Job, data: Data, rows: NDArray[np.int32]) -> Fields[NDArray[Any]]:

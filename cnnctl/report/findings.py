@@ -12,6 +12,7 @@ from cnnctl.data.batches.inference import compute_answers, group_into_blocks
 from cnnctl.data.ragged import is_ragged
 from cnnctl.data.samples import Array
 from cnnctl.report.classification import ClassificationSection
+from cnnctl.report.detection import DetectionSection
 from cnnctl.report.ranking import ProbabilitySection, SimilaritySection
 from cnnctl.report.regression import RegressionSection
 from cnnctl.report.sections import Section
@@ -21,6 +22,7 @@ from cnnctl.tasks.scoring import Batch, Scoreboard, Scorer
 # Any other task gets a plain `Section`.
 SECTIONS: dict[str, type[Section]] = {
     "classification": ClassificationSection,
+    "detection": DetectionSection,
     "multi_label": ProbabilitySection,
     "regression": RegressionSection,
     "segmentation": SegmentationSection,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -51,12 +52,14 @@ class WorstAnswers:
         """The answers that are kept, the worst first."""
         return [candidate.answer for candidate in self._worst]
 
-    def describe(self, samples: Samples, y: Array) -> list[Mistake]:
+    def describe(self, samples: Samples, y: Array, draw: Callable[..., Sequence[Array]]) -> list[Mistake]:
         """Draw and caption the answers, the worst first. `y` holds the stored targets of all rows."""
         task, mistakes = self._task, []
         for _, row, answer in self._worst:
             images = [to_rgb(x[row]) for x in samples.inputs.values() if x[row].shape[:2] != (1, 1)]
-            pictures = [encode_thumbnail(each) for each in task.kind.draw_mistake(images, y[row], answer)]
+            pictures = [
+                encode_thumbnail(each, task.kind.picture_side) for each in draw(images, y[row], answer)
+            ]
             truth, text = task.format_target(y[row]), task.format_mistake(answer, y[row])
             mistakes.append(Mistake(int(row), samples.name(row), pictures, truth, text))
         return mistakes

@@ -12,12 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cnnctl.data.preprocessing import WHITE
+from cnnctl.tasks.targets.base import TargetKind
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-SIDE, GAP, CAPTION = 160, 6, 18  # These are a picture's longer side, and the space around it, in pixels.
-COLUMNS = 8
+SIDE = TargetKind.picture_side
+GAP, CAPTION = 6, 18  # This is the space around a picture, in pixels.
+SHEET_WIDTH = 1280  # The pictures in a row of a contact sheet are at most this wide together.
 
 
 def stretch(pixels: NDArray[Any]) -> NDArray[np.float32]:
@@ -46,25 +48,25 @@ def to_rgb(pixels: NDArray[Any]) -> NDArray[np.uint8]:
     return np.asarray(to_image(pixels).convert("RGB"))
 
 
-def encode_thumbnail(pixels: NDArray[Any]) -> str:
+def encode_thumbnail(pixels: NDArray[Any], side: int = SIDE) -> str:
     """Return a small picture as a data URL."""
     image = to_image(pixels)
-    image.thumbnail((SIDE, SIDE))
+    image.thumbnail((side, side))
     # The page enlarges tiny pictures, and would enlarge a JPEG's artefacts with them.
     kind = "png" if max(image.size) <= 64 else "jpeg"
     return f"data:image/{kind};base64,{base64.b64encode(_encode(image, kind)).decode()}"
 
 
-def draw_contact_sheet(images: NDArray[Any], captions: Sequence[str]) -> bytes:
+def draw_contact_sheet(images: NDArray[Any], captions: Sequence[str], side: int = SIDE) -> bytes:
     """Return a PNG file that shows (N, H, W, C) images, each above its caption."""
     from PIL import Image, ImageDraw
 
-    height, width = (max(1, round(side * SIDE / max(images.shape[1:3]))) for side in images.shape[1:3])
+    height, width = (max(1, round(own * side / max(images.shape[1:3]))) for own in images.shape[1:3])
     resampling = Image.Resampling.NEAREST if height > images.shape[1] else Image.Resampling.BILINEAR
-    columns, across, down = min(COLUMNS, len(images)), SIDE + GAP, height + CAPTION + GAP
+    columns, across, down = min(SHEET_WIDTH // side, len(images)), side + GAP, height + CAPTION + GAP
     sheet = Image.new("RGB", (columns * across + GAP, math.ceil(len(images) / columns) * down + GAP), "white")
     for place, (pixels, caption) in enumerate(zip(images, captions)):
-        tile = Image.new("RGB", (SIDE, height + CAPTION), "white")
+        tile = Image.new("RGB", (side, height + CAPTION), "white")
         tile.paste(to_image(pixels).resize((width, height), resampling))
         ImageDraw.Draw(tile).text((0, height + 2), ascii(caption)[1:-1], "black", font_size=12)
         sheet.paste(tile, (GAP + place % columns * across, GAP + place // columns * down))
@@ -82,5 +84,5 @@ def encode_indexed_png(indices: NDArray[np.uint8], palette: bytes) -> bytes:
 
 def _encode(image: Image, kind: str) -> bytes:
     content = io.BytesIO()
-    image.save(content, kind, quality=88)
+    image.save(content, kind, quality=88, subsampling="4:4:4")  # Thin lines keep their colours.
     return content.getvalue()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from cnnctl.data import Samples
@@ -35,7 +36,11 @@ class Section:
     def finish(self, scores: Scores) -> None:
         listed = itertools.islice(scores.per_class.items(), TABLE_ROWS)
         self.table = {name: vars(class_scores) for name, class_scores in listed}
-        self.worst = self._worst_answers.describe(self.samples, self.y)
+        self.worst = self._worst_answers.describe(self.samples, self.y, self.draw_mistake)
+
+    def draw_mistake(self, pictures: Sequence[Array], target: Any, answer: Array) -> Sequence[Array]:
+        """Return what the page shows of a wrong answer, given the pictures of the sample's inputs."""
+        return self.task.kind.draw_mistake(pictures, target, answer)
 
     def list_mistaken_classes(self) -> list[int]:
         """For each of the worst answers, give the class that Grad-CAM should explain, if the task has any."""

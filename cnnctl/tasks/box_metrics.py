@@ -81,6 +81,20 @@ def compute_precisions(ranked: Matches, count: int) -> Array:
     return precisions
 
 
+def find_best_threshold(ranked: Matches, count: int) -> tuple[float, float] | None:
+    """Return the least score to accept for the highest F1 at an IoU of 0.5, and that F1.
+
+    Return None if no detection is right.
+    """
+    is_scored = ranked.objects[:, 0] != IGNORED
+    scores, right = ranked.scores[is_scored], (ranked.objects[is_scored, 0] >= 0).cumsum()
+    if not right.any():
+        return None
+    ends = np.flatnonzero(np.diff(scores, append=-1))  # No threshold can part equal scores.
+    f1 = 2 * right[ends] / (ends + 1 + count)
+    return float(scores[ends[f1.argmax()]]), float(f1.max())
+
+
 def _compute_overlaps(found: Found, truth: Objects) -> Array:
     """Return the IoU of each detection with each object of its class, and 0 for any other object.
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import colorsys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,13 +12,15 @@ from cnnctl.tasks.arrays import Array
 
 Colour = tuple[int, int, int]
 GREY: Colour = (160, 160, 160)
-LINE_SPAN = 200  # Lines get one pixel thicker for this many pixels of the picture's longer side.
+# A picture's longer side is this many times the width of a line, and the height of the text.
+LINES_PER_SIDE, TEXTS_PER_SIDE = 320, 56
+SMALLEST_TEXT = 11
 
 
 class Outline(NamedTuple):
     corners: Sequence[float]
     colour: Colour
-    text: str = ""
+    caption: str = ""
 
 
 def choose_colour(index: int) -> Colour:
@@ -27,19 +29,31 @@ def choose_colour(index: int) -> Colour:
     return GREY if index < 0 else (red, green, blue)
 
 
-def draw_outlines(picture: Array, outlines: Iterable[Outline]) -> Array:
-    """Return a copy of an (H, W, 3) picture with these boxes. Later ones are drawn over earlier ones."""
+def draw_outlines(picture: Array, outlines: Sequence[Outline], side: int | None = None) -> Array:
+    """Return a copy of an (H, W, 3) picture with these boxes, scaled to have a longer side of `side`.
+
+    Earlier boxes lie on top. A caption is left out if it would cover an earlier one, or does not fit.
+    """
     from PIL import Image, ImageDraw, ImageFont
 
-    image = Image.fromarray(picture)
-    pen, width = ImageDraw.Draw(image), max(1, round(max(image.size) / LINE_SPAN))
-    font = ImageFont.load_default(7 + 3 * width)
-    for (x0, y0, x1, y1), colour, text in outlines:
-        left, top = round(x0), round(y0)
-        pen.rectangle((left, top, max(left, round(x1) - 1), max(top, round(y1) - 1)), None, colour, width)
-        if text:
-            text = ascii(text)[1:-1]  # Pillow's own font has few letters beyond ASCII.
-            *_, right, bottom = pen.textbbox((left + width, top), text, font)
-            pen.rectangle((left, top, right + width, bottom + width), colour)
-            pen.text((left + width, top), text, "black", font)
+    image, side = Image.fromarray(picture), side or max(picture.shape[:2])
+    scale = side / max(image.size)
+    image = image.resize((max(1, round(image.width * scale)), max(1, round(image.height * scale))))
+    pen, line = ImageDraw.Draw(image), -(-side // LINES_PER_SIDE) + (side >= LINES_PER_SIDE)
+    boxes = [[round(corner * scale) for corner in outline.corners] for outline in outlines]
+    for (left, top, right, bottom), outline in reversed([*zip(boxes, outlines)]):
+        pen.rectangle((left, top, max(left, right - 1), max(top, bottom - 1)), None, outline.colour, line)
+
+    size = max(SMALLEST_TEXT, side // TEXTS_PER_SIDE)
+    font, height, margin = ImageFont.load_default(size), round(1.25 * size), size // 5
+    is_covered = np.zeros((image.height, image.width), np.bool_)
+    for (left, top, _, _), (_, colour, caption) in zip(boxes, outlines):
+        text = ascii(caption)[1:-1]  # Pillow's own font has few letters beyond ASCII.
+        width = round(font.getlength(text)) + 2 * margin
+        left, top = min(left, image.width - width), max(top - height, 0)
+        area = is_covered[top : top + height, left : left + width]
+        if text and left >= 0 and not area.any():
+            area[...] = True
+            pen.rectangle((left, top, left + width - 1, top + height - 1), colour)
+            pen.text((left + margin, top), text, "black", font)
     return np.asarray(image)

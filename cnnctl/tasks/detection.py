@@ -14,7 +14,7 @@ from cnnctl.graph.tensor import Shape
 from cnnctl.layers.base import format_shape
 from cnnctl.tasks.annotations import Annotation, require_known
 from cnnctl.tasks.arrays import Array, Indices
-from cnnctl.tasks.base import Names, Task
+from cnnctl.tasks.base import Names
 from cnnctl.tasks.box_metrics import FALSE_ALARM, compute_precisions, match_image
 from cnnctl.tasks.boxes import IGNORED_LABEL, BoxSet, Found, Objects, Placement, Role
 from cnnctl.tasks.classification import ClassScores
@@ -22,18 +22,22 @@ from cnnctl.tasks.metrics import ratio_or_none
 from cnnctl.tasks.suppression import select_boxes
 from cnnctl.tasks.targets.base import Resizer
 from cnnctl.tasks.targets.boxes import BoxTally, BoxTarget, format_counts, pad_boxes
+from cnnctl.tasks.thresholds import ProbabilityTask
 
 MAX_BOXES = 10_000  # for one image, in a training step or in an answer
 LEAST_SCORE = 0.001  # Average precision takes all detections that score above this.
 USUAL_BOXES = 300
+BOX_COLUMNS = ("class", "score", "x0", "y0", "x1", "y1")  # A table of detections has these, after the path.
 # By default a step has room for the fullest image, unless that is far fuller than nearly all others.
 CHEAP_SLOTS, CROWDED_PERCENTILE, CROWDED_FACTOR = 128, 95, 4
 
 
 @dataclass(frozen=True)
 class BoxScores(ClassScores):
-    """Precision and recall are those of the boxes that `predict` gives, at an IoU of 0.5."""
+    """All but the average precisions are those of the boxes that `predict` gives, at an IoU of 0.5."""
 
+    missed: int
+    false_alarms: int
     ap: float | None
     ap_50: float | None
 
@@ -54,17 +58,28 @@ class Detections:
         names, classes = np.unique(self.classes, return_inverse=True)
         return {"objects": format_counts(classes, names.tolist())}
 
+    def list_rows(self) -> list[dict[str, str | float]]:
+        """Return a row of a table for each box. An image without objects gets one blank row."""
+        rows: list[list[str | float]] = [
+            [name, score, *box] for name, score, box in zip(self.classes, self.scores, self.boxes)
+        ]
+        return [dict(zip(BOX_COLUMNS, row)) for row in rows or [[""] * len(BOX_COLUMNS)]]
+
 
 @dataclass(frozen=True)
 class Outcome:
     """How the boxes that `predict` gives for an image compare with its objects, at an IoU of 0.5."""
 
-    right: Array  # These are boxes in the image's own pixels, like the next two.
-    false_alarms: Array
-    missed: Array
+    right: Found
+    false_alarms: Found
+    missed: Array  # This flags some of the image's objects.
+
+    def count(self) -> dict[str, int]:
+        right, wrong = len(self.right.boxes), len(self.false_alarms.boxes)
+        return {"found": right, "missed": int(self.missed.sum()), "false_alarms": wrong}
 
 
-class Detection(Task):
+class Detection(ProbabilityTask):
     """Each image has any number of objects, and each object has a box and a class."""
 
     kind: ClassVar = BoxTarget()
@@ -176,18 +191,18 @@ class Detection(Task):
         return self._select(values, min(self.min_score, LEAST_SCORE))
 
     def compute_full_size_answers(self, values: Array, sizes: Indices, resizer: Resizer) -> Iterator[Array]:
-        for answer, (height, width) in zip(self._select(values, self.min_score), sizes.tolist()):
+        thresholds = self.list_thresholds(self.min_score)
+        for answer, (height, width) in zip(self._select(values, float(thresholds.min())), sizes.tolist()):
             placement = Placement((height, width), resizer.locate_image((height, width)))
-            yield np.column_stack(Found.restore(answer, placement))
+            found = Found.restore(answer, placement)
+            yield np.column_stack(found.select(found.scores > thresholds[found.classes]))
 
     def make_prediction(self, path: str, answer: Array, top: int) -> Detections:
         classes = [self.classes[int(index)] for index in answer[:, 4]]
         return Detections(path, answer[:, :4].tolist(), classes, answer[:, 5].tolist())
 
     def tabulate_sample(self, answer: Array, y: Any) -> dict[str, str | float]:
-        outcome = self.compare(answer, y)
-        counts = {name: len(boxes) for name, boxes in vars(outcome).items()}
-        return {"label": self.format_target(y), **counts}
+        return {"label": self.format_target(y), **self.compare(answer, y).count()}
 
     def _select(self, values: Array, min_score: float) -> Array:
         answers = select_boxes(values, min_score, self.max_overlap, self.max_boxes or USUAL_BOXES)
@@ -217,7 +232,7 @@ class Detection(Task):
             by_iou = compute_precisions(ranked, count).mean(axis=1)
             ap, ap_50 = (float(by_iou.mean()), float(by_iou[0])) if count else (None, None)
             precision, recall = ratio_or_none(right, right + wrong), ratio_or_none(right, count)
-            scores[name] = BoxScores(count, precision, recall, ap, ap_50)
+            scores[name] = BoxScores(count, precision, recall, count - right, wrong, ap, ap_50)
         return scores
 
     def compare(self, answer: Array, truth: Objects) -> Outcome:
@@ -225,11 +240,13 @@ class Detection(Task):
         found = Found.restore(answer[answer[:, 5] > self.min_score], truth.placement)
         objects, is_missed = match_image(found, truth).objects[:, 0], truth.roles == Role.ordinary
         is_missed[objects[objects >= 0]] = False
-        return Outcome(found.boxes[objects >= 0], found.boxes[objects == FALSE_ALARM], truth.boxes[is_missed])
+        return Outcome(found.select(objects >= 0), found.select(objects == FALSE_ALARM), is_missed)
 
     def measure_errors(self, answers: Array, y: Array) -> Array:
-        return np.array([len(each.missed) + len(each.false_alarms) for each in map(self.compare, answers, y)])
+        counts = (outcome.count() for outcome in map(self.compare, answers, y))
+        return np.array([each["missed"] + each["false_alarms"] for each in counts])
 
     def format_mistake(self, answer: Array, target: Any) -> str:
-        outcome = self.compare(answer, target)
-        return f"{len(outcome.missed):,} missed, {len(outcome.false_alarms):,} false alarm(s)"
+        return "{missed:,} missed, {false_alarms:,} false alarm(s)".format_map(
+            self.compare(answer, target).count()
+        )

@@ -6,6 +6,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from cnnctl.tasks import Detection
+from cnnctl.tasks.box_metrics import Matches, find_best_threshold
 from cnnctl.tasks.boxes import ANY_CLASS, Objects, Placement, Role
 
 TASK, SIDE = Detection(classes=("a", "b", "c", "absent")), 64
@@ -103,3 +104,8 @@ def test_an_image_with_hundreds_of_objects_can_score_in_full():
 def test_passes_are_scored_apart():
     truth, found = [[0, 0, 8, 8, 0, 0]], [[0, 0, 8, 8, 0, 0.5]]
     assert score([truth] * 4, [[], [], found, found], passes=2)[0]["map"].tolist() == [0, 1]
+
+
+def test_the_best_threshold_has_the_highest_f1_and_parts_no_equal_scores():
+    scores, outcomes = np.array([0.9, 0.8, 0.7, 0.5, 0.5, 0.5, 0.5]), np.array([0, -2, 1, 2, -1, -1, -1])
+    assert find_best_threshold(Matches(np.zeros(7), scores, outcomes[:, None]), 3) == (0.7, 0.8)

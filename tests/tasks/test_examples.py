@@ -49,7 +49,8 @@ def test_a_job_trains_and_its_model_answers(path, cli):
         {key: line[f"val_{key}"] for key in job.make_scorer().metrics}, rel=1e-4
     )
     answers = json.loads(cli("predict", "run", data, "--json", "--csv", "answers.csv")[1])
-    assert len(answers) == len(Path("answers.csv").read_text().splitlines()) - 1 > scores["count"]
+    rows = sum(len(answer.get("boxes") or [None]) for answer in answers)  # Each box has a row.
+    assert len(Path("answers.csv").read_text().splitlines()) - 1 == rows >= len(answers) > scores["count"]
     assert (
         cli("evaluate", "run")[0]
         == cli("predict", "run", data)[0]

@@ -33,13 +33,13 @@ from cnnctl.data.sources.paths import locate_file, names_an_image
 from cnnctl.data.sources.run_lengths import find_run_length_column, read_run_lengths
 from cnnctl.data.sources.table import Table, is_number
 from cnnctl.errors import InputError
+from cnnctl.tasks.detection import BOX_COLUMNS
 
 LIST_SUFFIXES = (*TABLE_SUFFIXES, ".jsonl")
 OPENED_FILES = 30  # With more files than this, only those with the usual names are opened.
 USUAL_STEMS = ("metadata", "_classes", "labels", "train", "val", "valid", "test")
-RESULT_TITLES = {"probability", "prediction"}  # `predict` and `evaluate` write files with these columns.
+RESULT_TITLES = {"probability", "prediction", "false_alarms"}  # `predict` and `evaluate` write these columns.
 MASK_TITLE_WORDS = MASK_WORDS - {"label", "labels"}
-DETECTION_HEADER = ["path", "class", "score", "x0", "y0", "x1", "y1"]  # `predict` writes this too.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -249,7 +249,7 @@ def _is_one_hot(column: ImageColumn, columns: Columns) -> bool:
 
 
 def _is_result(table: Table) -> bool:
-    return not RESULT_TITLES.isdisjoint(table.header) or table.header == DETECTION_HEADER
+    return not RESULT_TITLES.isdisjoint(table.header) or table.header == ["path", *BOX_COLUMNS]
 
 
 def _repeats_folders(column: ImageColumn, tree: Tree) -> bool:

@@ -51,7 +51,8 @@ def load_images(
         blocks = dict(zip(rules, loaded))
         inputs = {name: pixels for name, (pixels, _) in blocks.items()}
         names = [_get_name(items[main], row) for row in span]
-        yield Samples(inputs, {}, np.arange(len(span), dtype=np.int32), names, sizes=blocks[main][1])
+        rows, originals = np.arange(len(span), dtype=np.int32), [items[main][row] for row in span]
+        yield Samples(inputs, {}, rows, names, sizes=blocks[main][1], originals=originals)
 
 
 def _list_items(images: Given | Iterable[Given], rule: Decoding, find_masks: FindMasks) -> Items:

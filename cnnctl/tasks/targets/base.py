@@ -111,6 +111,7 @@ class TargetKind(ABC):
     """
 
     mistakes_shown: ClassVar[int] = 24  # A report shows this many of the worst answers.
+    picture_side: ClassVar[int] = 160  # A report or a batch shows a sample with this longer side, in pixels.
     follows_mosaic: ClassVar[bool] = False  # This says whether it can join the targets of several images.
 
     # Storage
@@ -169,7 +170,7 @@ class TargetKind(ABC):
 
     # Pictures. Each is an (H, W, 3) array of uint8.
 
-    def draw_target(self, picture: Array, target: Array) -> Array:
+    def draw_target(self, picture: Array, target: Array, names: Sequence[str] = ()) -> Array:
         """Draw a stored or augmented target on its image."""
         return picture
 

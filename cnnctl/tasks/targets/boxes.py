@@ -53,6 +53,7 @@ class BoxTarget(TargetKind):
     """A target is an `Objects`, in an array of Python objects. Only the device's copy is padded."""
 
     mistakes_shown: ClassVar = 12
+    picture_side: ClassVar = 416
     follows_mosaic: ClassVar = True
 
     def store(self, targets: BoxSet, sizes: Indices, resizer: Resizer) -> Array:
@@ -91,10 +92,14 @@ class BoxTarget(TargetKind):
     def find_class(self, y: Array, index: int) -> Array:
         return np.array([index in objects.counted_classes for objects in y])
 
-    def draw_target(self, picture: Array, target: Array) -> Array:
+    def draw_target(self, picture: Array, target: Array, names: Sequence[str] = ()) -> Array:
         """Draw augmented boxes in the colours of their classes, and regions to ignore in grey."""
-        rows = target[target[:, 4] != PADDING].tolist()
-        return draw_outlines(picture, (Outline(row[:4], choose_colour(int(row[4]))) for row in rows))
+        captions = dict(enumerate(names))  # One box of each class gets a caption.
+        outlines = [
+            Outline(corners, choose_colour(int(index)), captions.pop(int(index), ""))
+            for *corners, index in target[target[:, 4] != PADDING].tolist()
+        ]
+        return draw_outlines(picture, outlines, self.picture_side)
 
     def write_caption(self, augmented: Array, names: Sequence[str]) -> str:
         classes = augmented[:, 4].astype(np.int32)

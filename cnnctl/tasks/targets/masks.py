@@ -108,7 +108,7 @@ class MaskTarget(TargetKind):
     def find_class(self, y: Array, index: int) -> Array:
         return np.array([(mask == index).any() for mask in y])
 
-    def draw_target(self, picture: Array, target: Array) -> Array:
+    def draw_target(self, picture: Array, target: Array, names: Sequence[str] = ()) -> Array:
         """Tint the picture wherever the mask is not class 0. Its own colours would distort the tint."""
         mask = target.astype(np.uint8)  # This turns an augmented mask's -1 back into IGNORED.
         tinted = 0.3 * picture.mean(axis=2, keepdims=True) + 0.7 * make_palette()[mask]
