@@ -27,6 +27,7 @@ class CandidateTable:
     kind: str
     geometry: Geometry
     rows: list[dict[str, Any]]
+    untuned_ms: float  # This is the time of the heuristic's choice.
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ def _make_table(result: SearchResult, choices: Choices, order: dict[str, int]) -
     trials = sorted(result.trials, key=lambda trial: (trial.status != "success", trial.seconds))
     rows = [_describe_trial(trial, trial.choice == choices[sites[0]]) for trial in trials]
     layers = sorted((layer for layer, _ in sites), key=lambda layer: order[layer])
-    return CandidateTable(layers, conv.kind, conv.geometry, rows)
+    return CandidateTable(layers, conv.kind, conv.geometry, rows, 1000 * result.default.seconds)
 
 
 def _describe_trial(trial: Trial, chosen: bool) -> dict[str, Any]:

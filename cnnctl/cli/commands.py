@@ -197,7 +197,11 @@ def check(
 
 @app.command()
 def tune(
-    job: JobFile, overrides: Overrides = None, as_json: AsJson = False, _plugins: Plugins = None
+    job: JobFile,
+    overrides: Overrides = None,
+    every_candidate: Annotated[bool, Option("--all", help="Show the time of every candidate.")] = False,
+    as_json: AsJson = False,
+    _plugins: Plugins = None,
 ) -> None:
     """Time every convolution algorithm, and keep the fastest."""
     from cnnctl.api import tuning
@@ -208,7 +212,7 @@ def tune(
     if as_json:
         say_json(result.to_json())
     else:
-        engine_views.show_tuning(result)
+        engine_views.show_tuning(result, every_candidate)
     say(engine_views.format_step_times(result), sys.stderr if as_json else None)
 
 

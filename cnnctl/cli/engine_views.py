@@ -6,20 +6,39 @@ from collections.abc import Sequence
 from typing import Any
 
 from cnnctl.api.inspection import MEASURES, FeatureMap
-from cnnctl.api.tuning import Tuning
-from cnnctl.cli.text import format_mebibytes, say, say_table
+from cnnctl.api.tuning import CandidateTable, Tuning
+from cnnctl.cli.text import say, say_table
 from cnnctl.cli.views import describe_job
 from cnnctl.graph.ops import Geometry
 from cnnctl.layers.base import format_shape
+from cnnctl.units import format_bytes
 
 
-def show_tuning(tuning: Tuning) -> None:
-    say(describe_job(tuning.summary))
+def show_tuning(tuning: Tuning, every_candidate: bool) -> None:
+    say(describe_job(tuning.summary) + "\n")
+    rows = [_summarise_table(table) for table in tuning.tables]
+    say_table(["layers", "pass", "algorithm"], ["ms", "untuned ms", "candidates"], rows)
+    if not every_candidate:
+        say("\nTo see the time of every candidate, add --all.")
+        return
     for table in tuning.tables:
         say(f"\n{', '.join(table.layers)}: {table.kind}, {_format_geometry(table.geometry)}")
         rows = [_format_candidate(row) for row in table.rows]
         say_table([" ", "algorithm", "fused", "status", "deterministic", "math"], ["ms", "workspace"], rows)
     say("\n* marks the chosen algorithm. The default stays unless another one is clearly faster.")
+
+
+def _summarise_table(table: CandidateTable) -> list[str]:
+    first, *others = table.layers
+    chosen = next(row for row in table.rows if row["chosen"])
+    timed = sum(row["status"] == "success" for row in table.rows)
+    layers = f"{first} and {len(others)} more" if others else first
+    times = [_format_time(chosen["time_ms"]), _format_time(table.untuned_ms)]
+    return [layers, table.kind, chosen["algo"], *times, str(timed)]
+
+
+def _format_time(milliseconds: float | None) -> str:
+    return "-" if milliseconds is None else f"{milliseconds:,.3f}"
 
 
 def format_step_times(tuning: Tuning) -> str:
@@ -43,8 +62,8 @@ def _format_candidate(row: dict[str, Any]) -> list[str]:
         ": ".join(filter(None, [row["status"], row["reason"]])),
         "yes" if row["determinism"] == "deterministic" else "no",
         row["math_type"],
-        "-" if row["time_ms"] is None else f"{row['time_ms']:,.3f}",
-        "-" if row["memory"] is None else format_mebibytes(row["memory"]),
+        _format_time(row["time_ms"]),
+        "-" if row["memory"] is None else format_bytes(row["memory"]),
     ]
 
 

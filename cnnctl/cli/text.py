@@ -66,7 +66,3 @@ def format_estimate(seconds: float) -> str:
     if seconds < 90:
         return f"{max(1, round(seconds / 5)) * 5} seconds"
     return f"{seconds / 60:.0f} minutes" if seconds < 2 * 3600 else f"{seconds / 3600:.0f} hours"
-
-
-def format_mebibytes(nbytes: int) -> str:
-    return "under 0.1 MiB" if 0 < nbytes < 2**20 / 10 else f"{nbytes / 2**20:,.1f} MiB"

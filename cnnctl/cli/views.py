@@ -12,13 +12,14 @@ from cnnctl.api.comparison import Comparison
 from cnnctl.api.evaluation import Threshold
 from cnnctl.api.jobs import Benchmark, Check
 from cnnctl.api.zoo import ZooNetwork
-from cnnctl.cli.text import format_count, format_mebibytes, format_percent, say, say_table
+from cnnctl.cli.text import format_count, format_percent, say, say_table
 from cnnctl.layers.base import format_shape
 from cnnctl.tasks import Scores, Task
 from cnnctl.tasks.scoring import format_metric
 from cnnctl.training.run import Run
 from cnnctl.training.storage.folder import RunFolder
 from cnnctl.training.summary import JobSummary
+from cnnctl.units import format_bytes
 
 
 def describe_job(summary: JobSummary) -> str:
@@ -32,7 +33,7 @@ def describe_job(summary: JobSummary) -> str:
     return (
         f"{summary.name}: {splits} samples of {shapes} {purposes}\n"
         f"{summary.platform}, batches of {batching.size:,}{slices}, "
-        f"{format_mebibytes(summary.device_bytes)} at memory level {summary.memory_level}"
+        f"{format_bytes(summary.device_bytes)} at memory level {summary.memory_level}"
     )
 
 
@@ -95,7 +96,7 @@ def show_check(check: Check) -> None:
     say_table(["layer", "type"], ["output", "parameters", "FLOPs per sample"], [*rows, total])
     say("")
     for level, nbytes in check.memory.items():
-        say(f"Memory at level {level}: {format_mebibytes(nbytes)} ({nbytes:,} bytes)")
+        say(f"Memory at level {level}: {format_bytes(nbytes)} ({nbytes:,} bytes)")
 
 
 def show_benchmark(benchmark: Benchmark) -> None:

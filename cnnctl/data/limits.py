@@ -5,6 +5,7 @@ from __future__ import annotations
 import psutil
 
 from cnnctl.errors import InputError
+from cnnctl.units import format_bytes
 
 MAX_PIXELS = 160_000_000  # in one image file, over all its pages
 MAX_SIDE = 16_384  # of data.size
@@ -22,6 +23,7 @@ def require_memory(nbytes: int, origin: object) -> None:
     free = psutil.virtual_memory().available
     if nbytes > free:
         raise InputError(
-            f"{origin}: needs {nbytes:,} bytes of memory, and {free:,} are free. If the file is not damaged, "
-            "use fewer samples, or save them as image files, which need not fit in memory."
+            f"{origin}: needs {format_bytes(nbytes)} of memory, and {format_bytes(free)} are free. "
+            "If the file is not damaged, use fewer samples, or save them as image files, which need not fit "
+            "in memory."
         )

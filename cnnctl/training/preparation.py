@@ -20,6 +20,7 @@ from cnnctl.training.step.program import Step
 from cnnctl.training.storage.checkpoint import Arrays, Weights
 from cnnctl.training.watcher import Watcher
 from cnnctl.training.whitening import compute_whitening_filters
+from cnnctl.units import format_bytes
 
 
 class PreparedJob(NamedTuple):
@@ -85,7 +86,7 @@ def build_step(
     if cache := step.feature_cache:
         watcher.note(
             f"The frozen layers up to {list(cache.outputs)[-1]!r} run once for each sample, and not in every "
-            f"epoch. Their outputs take {cache.nbytes / 2**20:,.0f} MiB."
+            f"epoch. Their outputs take {format_bytes(cache.nbytes)}."
         )
     if not is_new:
         return step, {}

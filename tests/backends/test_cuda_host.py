@@ -89,7 +89,7 @@ def test_a_job_on_the_second_card_does_not_occupy_the_first(card):
 
 
 def test_running_out_of_memory_names_a_remedy(card):
-    with pytest.raises(RunError, match=r"no memory left for another 1,000,000,000 bytes.*micro_batch"):
+    with pytest.raises(RunError, match=r"no memory left for another 954 MiB.*micro_batch"):
         open_backend("cuda").allocate(10**9)
 
 

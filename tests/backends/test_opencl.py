@@ -44,5 +44,5 @@ def test_running_out_of_memory_names_a_remedy(gpu, monkeypatch):
         raise cl.MemoryError(cl._cl._ErrorRecord(routine="clEnqueueFillBuffer", code=code, msg=""))
 
     monkeypatch.setattr(cl, "enqueue_fill_buffer", full)
-    with pytest.raises(RunError, match=r"no memory left for another 1,000 bytes.*micro_batch"):
+    with pytest.raises(RunError, match=r"no memory left for another 1000 bytes.*micro_batch"):
         open_backend(gpu).allocate(1000)

@@ -60,9 +60,13 @@ def test_train_uses_what_tune_chose(job, cli):
     assert len(chosen) == 5 and recorded(cnnctl.train(job, ["train.epochs=1"])) == chosen
 
 
-def test_the_table_ends_with_the_step(job, cli):
+def test_tune_leads_with_a_row_for_each_pass_and_ends_with_the_step(job, cli):
     status, out, _ = cli("tune", job, "device=reference")
-    assert status == 0 and "stem: forward" in out and out.splitlines()[-1].startswith("One step")
+    lines = out.splitlines()
+    assert status == 0 and lines[-1].startswith("One step") and "stem: forward" not in out
+    passes = [line.split()[1] for line in lines if line.startswith("stem")]
+    assert passes == ["forward", "backward_filter"]
+    assert "stem: forward" in cli("tune", job, "device=reference", "--all")[1]
 
 
 def test_a_resumed_run_keeps_its_algorithms_without_the_cache(job, winners):

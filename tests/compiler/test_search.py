@@ -152,7 +152,7 @@ def test_passes_of_one_shape_in_two_precisions_share_no_algorithm(scripted):
 def test_a_pin_that_cannot_apply_is_refused(scripted):
     for settings, reason in [
         ({"pin": "typo"}, "not here"),
-        ({"pin": "hungry", "workspace": 9}, "1,000 bytes"),
+        ({"pin": "hungry", "workspace": 9}, "1000 bytes"),
     ]:
         selector, problem = scripted(**settings)
         with pytest.raises(InputError, match=f"{reason}.*Choose from direct, quick"):

@@ -86,7 +86,7 @@ def test_the_cache_is_as_deep_and_colourful_as_any_file(save, tmp_path):
 def test_a_full_disk_is_reported_before_decoding(photos, empty_cache, monkeypatch):
     usage = shutil.disk_usage(photos)._replace(free=100)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
-    with pytest.raises(RunError, match=r"need 3,840 bytes.*CNNCTL_CACHE"):
+    with pytest.raises(RunError, match=r"need 3.75 KiB.*CNNCTL_CACHE"):
         load(photos)
     assert not list(empty_cache.rglob("*.p*"))
 

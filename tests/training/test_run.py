@@ -150,18 +150,20 @@ def test_a_job_too_large_is_refused_with_a_setting_that_fits(job):
     full = ["train.batch_size=500", "device=reference"]
     needed = cnnctl.check(job, full).memory["2"]
     limited = [*full, f"memory.limit={needed * 3 // 4}"]
-    with pytest.raises(InputError, match=f"needs {needed:,} bytes .* allows {needed * 3 // 4:,}") as refusal:
+    with pytest.raises(InputError, match=r"needs [\d.]+ .iB .* allows [\d.]+ .iB") as refusal:
         cnnctl.train(job, limited)
+    shown = re.search(r"needs (\S+ .iB)", str(refusal.value))[1]
+    assert needed <= cnnctl.check(job, [*full, f"memory.limit={shown}"]).job.memory.limit < 1.01 * needed
     assert not Path("runs").exists()
     assert cnnctl.train(job, [*limited, re.search(r"train\.micro_batch=\d+", str(refusal.value))[0]]).history
 
 
 def test_free_memory_bounds_training_but_only_warns_in_check(job, monkeypatch):
     monkeypatch.setattr("cnnctl.backends.host.HostBackend.free_bytes", lambda _: 1000)
-    with pytest.raises(InputError, match=r"1,000 are free\. Even one sample"):
+    with pytest.raises(InputError, match=r"1000 bytes are free\. Even one sample"):
         cnnctl.train(job)
     cnnctl.check(job, watcher=(notes := Notes()))
-    assert "1,000 are free" in notes.text
+    assert "1000 bytes are free" in notes.text
 
 
 @pytest.mark.parametrize(

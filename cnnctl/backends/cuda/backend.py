@@ -18,6 +18,7 @@ from cnnctl.backends.cuda.executable import CudaExecutable, StreamCall, bind_ker
 from cnnctl.backends.cuda.planner import CudaPlanner, CudnnCall
 from cnnctl.backends.gpu import CompiledKernel
 from cnnctl.errors import InputError
+from cnnctl.units import format_bytes
 
 if TYPE_CHECKING:
     from cnnctl.backends.cuda.cudnn_plans import Cudnn
@@ -101,14 +102,14 @@ class CudaBackend(CudaPlanner):
 
     def allocate(self, nbytes: int) -> Any:
         """This bypasses CuPy's memory pool, which would keep freed buffers and round sizes up."""
-        with self.use_device(f"another {nbytes:,} bytes"):
+        with self.use_device(f"another {format_bytes(nbytes)}"):
             memory = cupy.cuda.Memory(max(nbytes, 1))
             runtime.memsetAsync(memory.ptr, 0, nbytes, self.stream.ptr)
             self.stream.synchronize()  # Otherwise the zeros could overwrite a later upload on its own stream.
         return memory
 
     def allocate_pinned(self, nbytes: int) -> Bytes:
-        with self.use_device(f"another {nbytes:,} bytes"):
+        with self.use_device(f"another {format_bytes(nbytes)}"):
             pinned = cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(max(nbytes, 1)), 0)
         return np.frombuffer(pinned, np.uint8, nbytes)
 

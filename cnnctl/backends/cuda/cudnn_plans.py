@@ -22,6 +22,7 @@ from cnnctl.backends.cuda.driver import explain_broken_cudnn
 from cnnctl.errors import InputError, RunError
 from cnnctl.graph.dtypes import DType
 from cnnctl.graph.ops import Geometry
+from cnnctl.units import format_bytes
 
 # cuDNN opens these libraries by name, which finds pip's copies only if they are loaded already. It aborts
 # the process if it cannot find cublasLt.
@@ -147,7 +148,7 @@ class Cudnn:
         graph.build_plan_at_index(index)
         workspace_bytes = graph.get_workspace_size_plan_at_index(index)
         if workspace_bytes > MAX_WORKSPACE_BYTES:
-            raise ValueError(f"its workspace is {workspace_bytes:,} bytes")
+            raise ValueError(f"its workspace is {format_bytes(workspace_bytes)}")
         return ExecutionPlan(graph, index, tensors, self._get_stream_handle, workspace_bytes)
 
     def _build_graph(self, conv: CudnnConv) -> tuple[Any, list[Any]]:

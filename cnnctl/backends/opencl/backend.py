@@ -24,6 +24,7 @@ from cnnctl.errors import InputError
 from cnnctl.graph.dtypes import DType
 from cnnctl.kernels.dialects import OPENCL
 from cnnctl.kernels.gpu.spec import GpuLimits
+from cnnctl.units import format_bytes
 
 # A driver's warnings about generated code are of no use to someone who trains a network.
 warnings.filterwarnings("ignore", category=cl.CompilerWarning)
@@ -112,12 +113,12 @@ class OpenClBackend(GpuBackend):
     def allocate(self, nbytes: int) -> Buffer:
         if nbytes > self.largest_buffer:
             raise InputError(
-                f"the job needs {nbytes:,} bytes in one buffer, for its feature maps or its data set, and "
-                f"{self.name} allows {self.largest_buffer:,}. Lower train.micro_batch or data.size, "
-                "or set device=cpu."
+                f"the job needs {format_bytes(nbytes)} in one buffer, for its feature maps or its data set, "
+                f"and {self.name} allows {format_bytes(self.largest_buffer)}. Lower train.micro_batch or "
+                "data.size, or set device=cpu."
             )
         size = max(nbytes, 1)
-        with self.use_device(f"another {nbytes:,} bytes"):
+        with self.use_device(f"another {format_bytes(nbytes)}"):
             buffer = Buffer(cl.Buffer(self._queue.context, cl.mem_flags.READ_WRITE, size), size)
             cl.enqueue_fill_buffer(self._queue, buffer.memory, np.uint8(0), 0, size).wait()
         self._buffers.add(buffer)

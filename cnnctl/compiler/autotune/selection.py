@@ -5,6 +5,7 @@ A run's own record comes first, then the winner in the tuning cache, and then th
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -17,6 +18,7 @@ from cnnctl.compiler.lowering import count_workspace_bytes, lower_with_copies
 from cnnctl.errors import InputError
 from cnnctl.graph.dtypes import DType
 from cnnctl.graph.fusion import Fusion
+from cnnctl.units import format_bytes
 
 MATH_TYPES = ("fma", "tensor_core", "tensor_core_converted")  # Allowing one also allows those before it.
 MAX_REASONS = 4  # An error message lists no more rejected algorithms than this.
@@ -102,7 +104,8 @@ class AlgorithmSelector:
         if (limit := self.limits.workspace) is not None:
             needed = max(self.count_workspace(each, choice) for each in problem.neighbourhoods)
             if needed > limit:
-                return Rejection("over_limit", f"it needs {needed:,} bytes, and tune.workspace is {limit:,}")
+                need, room = format_bytes(needed, math.ceil), format_bytes(limit, math.floor)
+                return Rejection("over_limit", f"it needs {need}, and tune.workspace is {room}")
         return self._check_arithmetic(choice.algorithm)
 
     def count_workspace(self, neighbourhood: Neighbourhood, choice: Choice) -> int:

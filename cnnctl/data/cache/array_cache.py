@@ -24,6 +24,7 @@ from cnnctl.data.cache.digests import hash_rows
 from cnnctl.data.cache.store import SourceCache, delete_entry, mark_as_mapped
 from cnnctl.data.ragged import is_ragged, measure_sizes, split_images
 from cnnctl.data.samples import Array
+from cnnctl.units import format_bytes
 
 # A record holds the digest of a row's source, and the source's own height and width.
 RECORD = np.dtype([("identity", "<u8"), ("size", "<i4", 2)])
@@ -122,7 +123,7 @@ class ArrayCache(SourceCache):
             self.make_room(nbytes)
         free = shutil.disk_usage(self.folder).free
         if nbytes > free:
-            raise OSError(f"they need {nbytes:,} bytes, and {self.folder} has {free:,} free")
+            raise OSError(f"they need {format_bytes(nbytes)}; {self.folder} has {format_bytes(free)} free")
         path = self.folder / f"{self.name}-{uuid.uuid4().hex[:12]}.pixels"
         try:
             with path.open("xb") as file:

@@ -10,6 +10,7 @@ from typing import Any
 
 from cnnctl.data.limits import MAX_LIST_BYTES, require_memory
 from cnnctl.errors import InputError
+from cnnctl.units import format_bytes
 
 MEMORY_PER_BYTE = 8  # Parsed JSON takes about this many bytes for each byte of the file.
 SNIFFED_BYTES = 2**20
@@ -27,7 +28,7 @@ def mentions_key(path: Path, *keys: str) -> bool:
 def read_json(path: Path, one_per_line: bool = False) -> Any:
     """Return a file's value or, for JSON Lines, the number and the value of each line."""
     if (size := path.stat().st_size) > MAX_LIST_BYTES:
-        raise InputError(f"{path}: over the limit of {MAX_LIST_BYTES:,} bytes for a JSON file.")
+        raise InputError(f"{path}: over the limit of {format_bytes(MAX_LIST_BYTES)} for a JSON file.")
     if size > SNIFFED_BYTES:
         require_memory(MEMORY_PER_BYTE * size, path)
     if not one_per_line:

@@ -21,6 +21,7 @@ from cnnctl.data.sources import Columns, Source
 from cnnctl.data.sources.sheet import PARQUET_SUFFIXES
 from cnnctl.data.sources.table import Table
 from cnnctl.errors import InputError
+from cnnctl.units import format_bytes
 
 BATCH_ROWS = 64  # So many images are in memory at a time.
 NESTED_KEYS = ("feature", *CLASS_KEYS)
@@ -125,7 +126,7 @@ def _write_images(path: Path, titles: list[str], folder: Path) -> None:
                         nbytes += Path(_name_image(folder, number, row)).write_bytes(content)
                 row += 1
             if nbytes > MAX_ARCHIVE_BYTES:
-                raise InputError(f"{path}: its images are over the limit of {MAX_ARCHIVE_BYTES:,} bytes.")
+                raise InputError(f"{path}: its images exceed the limit of {format_bytes(MAX_ARCHIVE_BYTES)}.")
 
 
 def _name_image(folder: Path, column: int, row: int) -> str:

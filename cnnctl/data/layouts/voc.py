@@ -22,6 +22,7 @@ from cnnctl.data.sources import Columns, Source
 from cnnctl.data.sources.boxes import make_box, make_box_source, parse_size
 from cnnctl.errors import InputError
 from cnnctl.tasks.boxes import GivenBox, GivenBoxes, Role
+from cnnctl.units import format_bytes
 
 SAMPLED_BYTES = 2**16
 MAX_XML_BYTES = 2**26
@@ -53,7 +54,7 @@ class VocBoxes(DataLayout):
 
 def _read_file(path: Path) -> GivenBoxes:
     if path.stat().st_size > MAX_XML_BYTES:
-        raise InputError(f"{path}: over the limit of {MAX_XML_BYTES:,} bytes for an XML file.")
+        raise InputError(f"{path}: over the limit of {format_bytes(MAX_XML_BYTES)} for an XML file.")
     try:
         root = ElementTree.fromstring(path.read_bytes().lstrip())
     except (ElementTree.ParseError, ValueError, LookupError) as error:

@@ -33,6 +33,7 @@ from cnnctl.data.sources.own_splits import keep_if_complete
 from cnnctl.data.sources.paths import names_an_image
 from cnnctl.errors import InputError
 from cnnctl.tasks.boxes import GivenBoxes, enclose_points
+from cnnctl.units import format_bytes
 
 LINE = re.compile(r"[0-9]{1,9}(\.0+)?(\s+[-+.0-9eE]+){4,}")
 BOX_NUMBERS = 4
@@ -150,7 +151,7 @@ def _read_lines(path: Path) -> list[str]:
 def _read_rows(path: Path, config: YoloConfig | None) -> list[Row]:
     """A line has a box's centre and size, perhaps with a score or keypoints after it, or else a polygon."""
     if path.stat().st_size > MAX_LIST_BYTES:
-        raise InputError(f"{path}: over the limit of {MAX_LIST_BYTES:,} bytes for a file of labels.")
+        raise InputError(f"{path}: over the limit of {format_bytes(MAX_LIST_BYTES)} for a file of labels.")
     rows, has_keypoints = [], config is not None and "kpt_shape" in config.settings
     for line in dict.fromkeys(_read_lines(path)):  # As in Ultralytics, a repeated line counts once.
         try:

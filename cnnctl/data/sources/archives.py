@@ -11,6 +11,7 @@ from pathlib import Path
 
 from cnnctl.data.limits import MAX_ARCHIVE_BYTES, MAX_ARCHIVE_FILES, MAX_EXPANSION
 from cnnctl.errors import InputError
+from cnnctl.units import format_bytes
 
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")
 ALWAYS_ALLOWED_BYTES = 2**30  # Up to this size, an archive may be compressed by any factor.
@@ -79,11 +80,11 @@ def _check_size(archive: Path, count: int, nbytes: int, free: int) -> None:
     if count > MAX_ARCHIVE_FILES:
         problem = f"has more than the limit of {MAX_ARCHIVE_FILES:,} files"
     elif nbytes > MAX_ARCHIVE_BYTES:
-        problem = f"unpacks to more than the limit of {MAX_ARCHIVE_BYTES:,} bytes"
+        problem = f"unpacks to more than the limit of {format_bytes(MAX_ARCHIVE_BYTES)}"
     elif nbytes > ALWAYS_ALLOWED_BYTES and nbytes > MAX_EXPANSION * archive.stat().st_size:
         problem = f"unpacks to more than the limit of {MAX_EXPANSION} times its size"
     elif nbytes > free:
-        problem = f"unpacks to more than the {free:,} bytes that are free for the cache"
+        problem = f"unpacks to more than the {format_bytes(free)} that are free for the cache"
     else:
         return
     raise InputError(f"{archive}: {problem}. If that is right, unpack it yourself and name the folder.")

@@ -20,6 +20,7 @@ from cnnctl.data.tables.column import Column
 from cnnctl.data.tables.spelling import format_cell
 from cnnctl.errors import InputError
 from cnnctl.installation import needs_extra
+from cnnctl.units import format_bytes
 
 Cell = tuple[int, int]  # a row and a column
 
@@ -236,8 +237,8 @@ def _measure_unpacked_size(path: Path) -> int:
 def _check_size(path: Path, nbytes: int) -> None:
     if nbytes > MAX_LIST_BYTES:
         raise InputError(
-            f"{path}: over the limit of {MAX_LIST_BYTES:,} bytes for a CSV file or an unpacked workbook. "
-            "Save it as Parquet."
+            f"{path}: over the limit of {format_bytes(MAX_LIST_BYTES)} for a CSV file or an unpacked "
+            "workbook. Save it as Parquet."
         )
 
 

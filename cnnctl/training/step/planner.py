@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from cnnctl.backends.base import Backend
@@ -16,6 +17,7 @@ from cnnctl.graph.builder import Precision
 from cnnctl.job import Job, MemorySpec
 from cnnctl.training.step.algorithms import create_selector, read_pins
 from cnnctl.training.step.program import Step, find_full_batch_norm
+from cnnctl.units import format_bytes
 
 # Level 3 aims to fill only this share of the free memory, because checkpoints and other programs need some.
 USABLE_SHARE = 0.85
@@ -92,7 +94,7 @@ class StepPlanner:
         for level in range(plans.memory_level + 1, 4):
             needed = self.count_bytes_at(level, plans)
             if needed <= room:
-                return f"With memory.level={level} it needs {needed:,}."
+                return f"With memory.level={level} it needs {format_bytes(needed, math.ceil)}."
         if norm := find_full_batch_norm(self._step.job):
             return f"A full batch cannot be sliced because of {norm!r}. Give train.batch_size a number."
         return self._suggest_micro_batch(plans.device_bytes, room)
@@ -106,8 +108,9 @@ class StepPlanner:
             smaller = Step(job.model_copy(update={"train": train}), self._step.data, self.backend)
             needed = StepPlanner(smaller, self.backend).plan().device_bytes
             if needed <= room:
-                return f"With train.micro_batch={rows} it needs {needed:,}."
-        return f"Even one sample at a time needs {needed:,}: use a smaller model or data.size."
+                return f"With train.micro_batch={rows} it needs {format_bytes(needed, math.ceil)}."
+        least = format_bytes(needed, math.ceil)
+        return f"Even one sample at a time needs {least}: use a smaller model or data.size."
 
 
 def plan_inference(program: UnfusedProgram, job: Job, backend: Backend, precision: Precision) -> Plan:
@@ -144,5 +147,8 @@ def _count_room(memory: MemorySpec, free: int) -> int:
 
 def _describe_shortage(needed: int, memory: MemorySpec, backend: Backend, free: int) -> str | None:
     room = _count_room(memory, free)
-    available = f"memory.limit allows {room:,}" if room < free else f"{free:,} are free"
-    return f"The job needs {needed:,} bytes on {backend.name}, and {available}." if needed > room else None
+    if needed <= room:
+        return None
+    size = format_bytes(room, math.floor)
+    available = f"memory.limit allows {size}" if room < free else f"{size} are free"
+    return f"The job needs {format_bytes(needed, math.ceil)} on {backend.name}, and {available}."

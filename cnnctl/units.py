@@ -1,0 +1,19 @@
+"""Formats amounts of memory for messages."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+UNITS = {"GiB": 2**30, "MiB": 2**20, "KiB": 2**10}
+
+
+def format_bytes(nbytes: int, rounding: Callable[[float], int] = round) -> str:
+    """Give about three digits in a fitting unit. A job accepts the same text as a size.
+
+    A need is rounded with `math.ceil`, so that a limit of the size shown is enough.
+    """
+    for unit, size in UNITS.items():
+        if nbytes >= size:
+            steps = 100 if nbytes < 10 * size else 10 if nbytes < 100 * size else 1
+            return f"{rounding(nbytes * steps / size) / steps:g} {unit}"
+    return f"{nbytes} bytes"
