@@ -8,6 +8,7 @@ import pytest
 from cnnctl.backends.base import Address, Algorithm, Unsupported
 from cnnctl.backends.cpu import CpuBackend
 from cnnctl.backends.cpu.codegen import compile_object, detect_host_target
+from cnnctl.backends.cpu.heuristics import can_pair
 from cnnctl.backends.cpu.library import KernelLibrary
 from cnnctl.backends.cpu.scheduler import print_scheduler
 from cnnctl.graph.dtypes import DType
@@ -51,6 +52,7 @@ def random_case(seed, backend):
         knobs |= {"vectors": rng.randint(1, 3), "repack": rng.randint(0, 1)}
     if algorithm.name not in ("depthwise", "im2col"):
         knobs["depth"] = rng.choice([16, 32])
+    knobs["paired"] = int(can_pair(conv, algorithm.name) and rng.random() < 0.5)
     return conv, replace(algorithm, knobs=tuple(knobs.items()))
 
 
@@ -102,9 +104,12 @@ def test_kernels_compile_for_other_processors(name):
 
 
 @pytest.mark.parametrize("kind", cases.PASSES)
-def test_bits_do_not_depend_on_threads(kind):
+@pytest.mark.parametrize(("kernel", "groups"), [((1, 1), 1), ((3, 1), 8)])
+def test_bits_do_not_depend_on_threads(kernel, groups, kind):
     """The case is large enough to prefetch, and for the two thread counts to cut the channels differently."""
-    conv = cases.convolution(kind, Geometry(4, (34, 34), 120, 120, (1, 1)), DType.float32, fused=True)
+    channels = 120 if groups == 1 else 128
+    geometry = Geometry(4, (34, 34), channels, channels, kernel, groups=groups)
+    conv = cases.convolution(kind, geometry, DType.float32, fused=True)
     assert conv.reads[0].nbytes >= MIN_PREFETCHED_BYTES
     inputs, algorithm = cases.random_inputs(conv), CpuBackend().list_algorithms(conv)[0]
     one, many = (cases.execute(CpuBackend(threads), conv, inputs, algorithm) for threads in (1, 48))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, replace
 
 from cnnctl.backends.base import Algorithm, Unsupported
-from cnnctl.backends.cpu.heuristics import WINOGRAD_TILE_SIZES, Heuristics, plan_winograd_tiling
+from cnnctl.backends.cpu.heuristics import WINOGRAD_TILE_SIZES, Heuristics, can_pair, plan_winograd_tiling
 from cnnctl.graph.dtypes import DType
 from cnnctl.graph.ops import Conv
 from cnnctl.kernels.cpu.conv.axis import make_axes
@@ -13,6 +13,7 @@ from cnnctl.kernels.cpu.conv.depthwise import DepthwiseConv
 from cnnctl.kernels.cpu.conv.direct import DirectConv, DirectFilterGradient
 from cnnctl.kernels.cpu.conv.direct_bf16 import Bfloat16Conv, Bfloat16FilterGradient
 from cnnctl.kernels.cpu.conv.im2col import Im2colConv, Im2colFilterGradient
+from cnnctl.kernels.cpu.conv.paired_direct import PairedDirectConv, PairedDirectFilterGradient
 from cnnctl.kernels.cpu.conv.template import ConvTemplate, Knobs
 from cnnctl.kernels.cpu.conv.winograd import WinogradConv, WinogradFilterGradient
 from cnnctl.kernels.cpu.conv.winograd_matrices import count_max_taps, count_subfilter_taps
@@ -41,19 +42,21 @@ def list_algorithms(conv: Conv, target: Target) -> list[Algorithm]:
     unsupported = [name for name in TEMPLATES if find_unsupported_reason(conv, name, target)]
     supported = [name for name in TEMPLATES if name not in unsupported]
     supported.sort(key=heuristics.estimate_cycles)
-    if "1x1" in supported:
+    if "1x1" in supported and not heuristics.should_pair("1x1"):
         supported.remove("direct")  # It would generate the same kernel.
     ranked = [_make_algorithm(name, heuristics.choose_knobs(name)) for name in supported]
     return ranked + [Algorithm(name) for name in unsupported]
 
 
 def list_variants(conv: Conv, algorithm: Algorithm, target: Target) -> list[Algorithm]:
-    """List other knobs that are worth timing: larger and smaller pixel blocks, and other panel widths."""
-    base = Knobs(**dict(algorithm.knobs))
+    """List other knobs that are worth timing: other sizes of pixel blocks and panels, and the other GEMM."""
+    base, heuristics = Knobs(**dict(algorithm.knobs)), Heuristics(conv, target)
     variants = [replace(base, cells=base.cells * 2), replace(base, cells=max(1, base.cells // 2))]
     if algorithm.name != "depthwise":
-        widths = Heuristics(conv, target).panel_widths
+        widths = heuristics.panel_widths
         variants += [replace(base, vectors=vectors) for vectors in widths if vectors != base.vectors]
+    if target.is_amd and can_pair(conv, algorithm.name):
+        variants.insert(0, heuristics.choose_knobs(algorithm.name, paired=not base.paired))
     return [_make_algorithm(algorithm.name, knobs) for knobs in variants]
 
 
@@ -74,7 +77,11 @@ def make_template(conv: Conv, algorithm: Algorithm, target: Target, threads: int
     knobs = Knobs(**given) if given else Heuristics(conv, target).choose_knobs(algorithm.name)
     if max(knobs.rows, knobs.columns) > WINOGRAD_TILE_SIZES.get(algorithm.name, 1):
         raise Unsupported("its knobs ask for a larger tile than it has")
+    if knobs.paired and not can_pair(conv, algorithm.name):
+        raise Unsupported("its products cannot be paired")
     for_feature_maps, for_filter_gradient = TEMPLATES[algorithm.name]
+    if knobs.paired and for_feature_maps is DirectConv:
+        for_feature_maps, for_filter_gradient = PairedDirectConv, PairedDirectFilterGradient
     template = for_filter_gradient if conv.kind == "backward_filter" else for_feature_maps
     return template(conv, target, threads, knobs)
 

@@ -16,6 +16,7 @@ from cnnctl.kernels.cpu.conv.scratch_tile import FEW_CHANNELS
 from cnnctl.kernels.cpu.conv.template import Knobs
 from cnnctl.kernels.cpu.conv.winograd_matrices import count_products
 from cnnctl.kernels.cpu.gemm import rank_panel_widths
+from cnnctl.kernels.cpu.paired_gemm import count_pairs
 from cnnctl.kernels.cpu.target import Target
 from cnnctl.kernels.sizes import balance_block_size, ceil_div
 
@@ -25,6 +26,16 @@ MICRO_PANEL_BYTES = 32 << 10  # A micro-panel of packed filters should stay in t
 BLOCK_BYTES = 256 << 10  # A block's scratch tiles should stay in the core's own L2 cache.
 CACHED_FILTER_BYTES = 4 << 20  # Larger transformed filters have to come from main memory.
 MAX_WINDOW_BYTES = 5 << 20  # This limits the transformed windows of a block that repacks its filters.
+SMALL_FILTER_BYTES = 1 << 20  # Each processor with AVX-512 has an L2 cache of at least about this size.
+WINOGRAD_GRADIENT_CELLS = 64
+
+PAIRING_GAIN = 0.27  # The paired microkernel saves this share of the plain one's time.
+NORMALIZATION_CYCLES = 4  # This is for each vector of an operand.
+ROW_CYCLES = 12  # This is for summing across the lanes of a row.
+MAX_PAIRED_DEPTH = 512
+# With fewer channels, the GEMMs are too short to gain anything.
+MIN_PAIRED_TAP_CHANNELS = 96
+MIN_PAIRED_WINOGRAD_CHANNELS = 256
 
 FMAS_PER_CYCLE = 2
 TRANSFORM_CYCLES = 5  # This is the time that Winograd's transforms take for each vector that they move.
@@ -58,6 +69,14 @@ def plan_winograd_tiling(conv: Conv, name: str) -> WinogradTiling:
     return WinogradTiling(tile, math.prod(count_cells(conv, axes, tile)), count_products(axes, tile))
 
 
+def can_pair(conv: Conv, name: str) -> bool:
+    """Whether the named algorithm can run this pass with the GEMM of `paired_gemm`."""
+    g = conv.geometry
+    direct = "1x1" if g.kernel == (1, 1) else "direct"  # A job can thus pin `direct` to have a plain 1x1.
+    has_template = name == direct or name in WINOGRAD_TILE_SIZES
+    return has_template and g.groups == 1 and min(g.in_channels, g.out_channels) > FEW_CHANNELS
+
+
 class Heuristics:
     """The cost model and the default knobs for one convolution pass on one target."""
 
@@ -75,7 +94,12 @@ class Heuristics:
         """Estimate an algorithm's time on one core. The estimate only has to rank the algorithms."""
         if name == "direct_bf16":
             slowdown = 1 if self.target.is_amd else INTEL_DOT_SLOWDOWN
-            return slowdown * self._pair_terms().estimate_cycles("direct")
+            return slowdown * self._pair_terms().estimate_plain_cycles("direct")
+        saved = self._estimate_pairing_gain(name) if self.should_pair(name) else 0
+        return self.estimate_plain_cycles(name) - saved
+
+    def estimate_plain_cycles(self, name: str) -> float:
+        """Estimate an algorithm's time with the plain GEMM."""
         source_vectors = self.groups * ceil_div(self.source_channels // self.groups, self.lanes)
         result_vectors = self.groups * ceil_div(self.result_channels // self.groups, self.lanes)
         fmas = self.source_channels // self.groups * result_vectors  # These are for one cell and one tap.
@@ -85,16 +109,57 @@ class Heuristics:
         tiling = plan_winograd_tiling(self.conv, name)
         tile_cycles = fmas / FMAS_PER_CYCLE + TRANSFORM_CYCLES * (source_vectors + result_vectors)
         filter_cycles = TRANSFORM_CYCLES * fmas
+        if self.conv.kind == "backward_filter":  # Each block transforms its sums back.
+            filter_cycles *= ceil_div(tiling.count, WINOGRAD_GRADIENT_CELLS)
         filter_bytes = tiling.products * fmas * self.lanes * self.itemsize
         cache_penalty = math.pow(max(1, filter_bytes / CACHED_FILTER_BYTES), 0.08)
         return tiling.products * (tiling.count * tile_cycles + filter_cycles) * cache_penalty
 
-    def choose_knobs(self, name: str) -> Knobs:
-        """Choose the knobs of an algorithm, mainly so that the data it reuses stays in the caches."""
+    def should_pair(self, name: str) -> bool:
+        """Whether an algorithm is expected to be faster with the GEMM of `paired_gemm`.
+
+        A dense layer is never paired by default. It sums over few samples, so many of its gradients are
+        exactly zero, and an optimizer such as Adam would magnify the rounding errors in their place.
+        """
+        is_possible = self.target.has_separate_adders and can_pair(self.conv, name)
+        is_dense = self.conv.geometry.out_size == (1, 1)
+        return is_possible and not is_dense and self._estimate_pairing_gain(name) > 0
+
+    def _estimate_pairing_gain(self, name: str) -> float:
+        """Estimate the cycles that pairing saves in the GEMMs, less those that normalising takes."""
+        sources, results = self.source_channels, self.result_channels
+        source_vectors, result_vectors = ceil_div(sources, self.lanes), ceil_div(results, self.lanes)
+        cells, products, fmas = self.cells, self.taps, sources * result_vectors
+        is_gradient = self.conv.kind == "backward_filter"
         if name in WINOGRAD_TILE_SIZES:
-            return self._choose_winograd_knobs(plan_winograd_tiling(self.conv, name))
+            if min(sources, results) < MIN_PAIRED_WINOGRAD_CHANNELS:
+                return 0
+            tiling = plan_winograd_tiling(self.conv, name)
+            cells, products = tiling.count, tiling.products
+        elif products > 1 and not is_gradient and sources < MIN_PAIRED_TAP_CHANNELS:
+            return 0
+        if not count_pairs(cells if is_gradient else sources):
+            return 0
+        if is_gradient:
+            overhead = cells * NORMALIZATION_CYCLES * (source_vectors + result_vectors)
+        else:
+            overhead = cells * (NORMALIZATION_CYCLES * source_vectors + ROW_CYCLES + result_vectors)
+            overhead += 0 if self.has_constant_filters else NORMALIZATION_CYCLES * fmas
+        return products * (PAIRING_GAIN * cells * fmas / FMAS_PER_CYCLE - overhead)
+
+    @property
+    def has_constant_filters(self) -> bool:
+        return bool(self.conv.operands[1].attr.root.constant)
+
+    def choose_knobs(self, name: str, paired: bool | None = None) -> Knobs:
+        """Choose the knobs of an algorithm, mainly so that the data it reuses stays in the caches."""
+        paired = self.should_pair(name) if paired is None else paired
+        if name in WINOGRAD_TILE_SIZES:
+            return self._choose_winograd_knobs(plan_winograd_tiling(self.conv, name), paired)
+        if paired:
+            return self._choose_paired_knobs()
         if name == "direct_bf16":
-            return self._pair_terms().choose_knobs("direct")
+            return self._pair_terms().choose_knobs("direct", paired=False)
         if name == "depthwise":
             return Knobs(cells=count_row_cells(self.conv))
         vectors = self.panel_widths[0]
@@ -105,8 +170,28 @@ class Heuristics:
         depth = self.source_channels if name == "im2col" else self._choose_depth(vectors)
         # A single block uses each packed filter once, so it may as well pack them itself. Constant filters
         # are the exception, because their packing kernel runs only once for all steps.
-        repack = self.cells <= cells and not self.conv.operands[1].attr.root.constant
+        repack = self.cells <= cells and not self.has_constant_filters
         return Knobs(cells, vectors, depth, int(repack))
+
+    def _choose_paired_knobs(self) -> Knobs:
+        """Choose the knobs of a direct convolution with the paired GEMM.
+
+        Each depth range is normalised and scaled back by itself, so it is long. Its micro-panel then comes
+        from the L2 cache, and must be narrow.
+        """
+        if self.conv.kind == "backward_filter":
+            return Knobs(cells=128, vectors=self.panel_widths[0], paired=1)
+        filter_bytes = self.taps * self.source_channels * self.result_channels * self.itemsize
+        cells = 60 if filter_bytes <= SMALL_FILTER_BYTES else 100
+        depth = balance_block_size(self.source_channels, MAX_PAIRED_DEPTH, self.lanes)
+        repack = self.cells <= cells and not self.has_constant_filters
+        return Knobs(cells, self.narrow_panel_width, depth, int(repack), paired=1)
+
+    @property
+    def narrow_panel_width(self) -> int:
+        """The least panel width that leaves no single vector for the last panel, if there is one."""
+        total = ceil_div(self.result_channels, self.lanes)
+        return min(self.panel_widths, key=lambda width: (total % width == 1, width))
 
     def _pair_terms(self) -> Heuristics:
         """Return the heuristics of the direct convolution with half as many terms that `direct_bf16` runs."""
@@ -125,19 +210,24 @@ class Heuristics:
         limit = max(32, MICRO_PANEL_BYTES // bytes_per_channel)
         return balance_block_size(self.source_channels // self.groups, limit, self.lanes)
 
-    def _choose_winograd_knobs(self, tiling: WinogradTiling) -> Knobs:
+    def _choose_winograd_knobs(self, tiling: WinogradTiling, paired: bool) -> Knobs:
         vectors, (rows, columns) = self.panel_widths[0], tiling.shape
+        if self.conv.kind == "backward_filter" and paired:
+            return Knobs(144, self.narrow_panel_width, 48, 0, rows, columns, paired=1)
         if self.conv.kind == "backward_filter":
-            return Knobs(cells=64, vectors=vectors, depth=32, rows=rows, columns=columns)
+            return Knobs(WINOGRAD_GRADIENT_CELLS, vectors, 32, 0, rows, columns)
 
-        sources, results = self.source_channels, self.result_channels
+        sources, results = self.source_channels // self.groups, self.result_channels
         bytes_per_channel = tiling.products * self.itemsize  # These are for one transformed tile.
+        filter_bytes = bytes_per_channel * sources * results
         # Late layers have large filters and few tiles. Transforming the filters again for each of a few large
         # blocks is then cheaper than writing them to main memory and reading them back.
-        repack = bytes_per_channel * sources * results > CACHED_FILTER_BYTES and tiling.count <= 256
+        repack = filter_bytes > CACHED_FILTER_BYTES and tiling.count <= 256
         if repack:
             cells = min(tiling.count, 128, max(32, MAX_WINDOW_BYTES // (bytes_per_channel * sources)))
         else:
-            cells = max(32, BLOCK_BYTES // (bytes_per_channel * (sources + results)))
+            # Filters that stay in the L2 cache cost little to read again, so a block can be smaller.
+            is_cached = self.target.vector_bytes == 64 and filter_bytes <= SMALL_FILTER_BYTES
+            cells = max(16 if is_cached else 32, BLOCK_BYTES // (bytes_per_channel * (sources + results)))
         depth = balance_block_size(sources, 128 if repack else 512, self.lanes)
-        return Knobs(cells, vectors, depth, int(repack), rows, columns)
+        return Knobs(cells, vectors, depth, int(repack), rows, columns, int(paired))

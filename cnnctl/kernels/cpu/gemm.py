@@ -136,11 +136,13 @@ class Microkernel:
                 stream.prefetch(self.k, start, steps)
             for step in range(steps):
                 d = start + step
-                self._add_outer_product([row + d * a_step for row in a], b + d * b_step)
+                self.add_outer_product([row + d * a_step for row in a], b + d * b_step)
 
-    def _add_outer_product(self, column_of_a: Sequence[Pointer], row_of_b: Pointer) -> None:
-        k = self.k
-        b_vectors = [k.load(row_of_b + column, self.lanes) for column in self.columns]
+    def load_row(self, row_of_b: Pointer) -> list[Expr]:
+        return [self.k.load(row_of_b + column, self.lanes) for column in self.columns]
+
+    def add_outer_product(self, column_of_a: Sequence[Pointer], row_of_b: Pointer) -> None:
+        k, b_vectors = self.k, self.load_row(row_of_b)
         for pointer, sums in zip(column_of_a, self.sums):
             a_element = k.load(pointer)
             for total, b_vector in zip(sums, b_vectors):

@@ -29,6 +29,11 @@ class Target:
         return self.has("sse4a")  # Intel never adopted this extension.
 
     @property
+    def has_separate_adders(self) -> bool:
+        """Whether its vector additions are known to run at full speed beside its FMAs, as on Zen 5."""
+        return self.is_amd and self.has("avx512vp2intersect")  # Zen 5 was the first with this extension.
+
+    @property
     def has_bfloat16(self) -> bool:
         """Whether it has AVX-512 BF16, which rounds to bfloat16 and multiplies pairs of such numbers."""
         return self.has("avx512bf16")

@@ -93,7 +93,7 @@ class DirectFilterGradient(FilterGradientPass):
 
     def compute(self, block: Block, gradient: Pointer, accumulate: Expr) -> None:
         windows, a_strides = self.view_windows(block.source)
-        (height, width), sources = self.conv.geometry.kernel, self.sources_per_chunk // self.groups
+        (height, width), sources = self.conv.geometry.kernel, self.sources_per_chunk // self.groups_per_chunk
         c_strides = (width * self.tap_stride, self.tap_stride, self.result_channels)
         for group, offset, columns in self.loop_panels(block):
             first_column = group * self.results_per_group + offset

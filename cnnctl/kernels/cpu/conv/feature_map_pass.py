@@ -35,8 +35,13 @@ class FeatureMapPass(ConvTemplate):
         self.weight: Tensor = conv.operands[1].attr
         self.partitions = self.blocks.choose_partitions(self.max_partitions)
         channels = self.result_channels
-        splits = self.choose_channel_splits() if self.groups == 1 else 1
-        self.results_per_chunk = balance_block_size(channels, ceil_div(channels, splits), self.panel_width)
+        if self.groups > 1:
+            self.groups_per_chunk = self.choose_groups_per_chunk()
+            self.results_per_chunk = self.groups_per_chunk * self.results_per_group
+        else:
+            limit = ceil_div(channels, self.choose_channel_splits())
+            self.results_per_chunk = balance_block_size(channels, limit, self.panel_width)
+        self.sources_per_chunk = self.groups_per_chunk * self.sources_per_group
         partial_shape = (self.partitions, 1, 1, channels)
         self.partials, self.final_maps = split_reducing_stores(conv.epilogue, partial_shape)
 
@@ -50,9 +55,9 @@ class FeatureMapPass(ConvTemplate):
 
     def build_specs(self) -> list[KernelSpec]:
         packing = self.build_packing_specs()
-        reads = self.conv.reads + [tensor for spec in packing for tensor in spec.writes]
+        reads = self.conv.reads + [tensor.root for spec in packing for tensor in spec.writes]
         writes = [self.partials.get(store, store.target) for store in self.conv.stores]
-        main = self.build_main_spec((self.source_channels, self.results_per_chunk), reads, writes)
+        main = self.build_main_spec((self.sources_per_chunk, self.results_per_chunk), reads, writes)
         return [*packing, main, *self.build_final_specs(self.final_maps)]
 
     def trace(self, tensors: Sequence[Tensor]) -> Kernel:
@@ -60,7 +65,8 @@ class FeatureMapPass(ConvTemplate):
         k = Kernel(math.prod(grid))
         args = Arguments(k, tensors)
         partition, j = unravel(k.group, grid)
-        sources = ChannelRange(self.source_channels, as_index(0), self.source_channels)
+        first_source = j * self.sources_per_chunk if self.groups > 1 else as_index(0)
+        sources = ChannelRange(self.source_channels, first_source, self.sources_per_chunk)
         results = ChannelRange(self.result_channels, j * self.results_per_chunk, self.results_per_chunk)
         reductions = ReductionBuffer(args, self.partials, self.results_per_chunk, self.lanes)
 

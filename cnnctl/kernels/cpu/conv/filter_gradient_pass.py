@@ -26,6 +26,9 @@ from cnnctl.kernels.sizes import balance_block_size, ceil_div
 from cnnctl.kernels.spec import KernelSpec
 
 MAX_CACHED_GRADIENT_BYTES = 256 << 10
+# More partitions than are enough must each do so many flops for each element of their partial gradient.
+ENOUGH_PARTITIONS = 16
+MIN_COST_PER_ELEMENT = 2048
 # These limits keep a block's two scratch tiles in the cache.
 MAX_CHUNK_CHANNELS = 1024
 MAX_CELL_ELEMENTS = 8192  # This counts a chunk's channels times the pixels of a Winograd tile.
@@ -39,6 +42,8 @@ class FilterGradientPass(ConvTemplate):
         gradient, value = conv.stores[0].target, conv.stores[0].value
         self.tap_stride = self.sources_per_group * self.result_channels  # The gradient's layout is HWIO.
         self.partitions = self._choose_split_k(gradient)
+        if self.groups > 1:
+            self.groups_per_chunk = self.choose_groups_per_chunk()
         self.sources_per_chunk, self.results_per_chunk = self._choose_chunk_channels()
         total, shape = Store(gradient, value, "sum"), (self.partitions, *gradient.shape)
         (self.partial_gradients,), self.final_maps = split_reduction([total], shape, conv.layer)
@@ -52,7 +57,8 @@ class FilterGradientPass(ConvTemplate):
         """
         min_cells = 128 if gradient.nbytes <= MAX_CACHED_GRADIENT_BYTES else 768
         cells = math.prod(self.result_shape[:3]) // math.prod(self.winograd_tile)
-        return self.blocks.choose_partitions(max(1, min(self.max_partitions, cells // min_cells)))
+        cheap = max(ENOUGH_PARTITIONS, self.cost // (gradient.size * MIN_COST_PER_ELEMENT))
+        return self.blocks.choose_partitions(max(1, min(self.max_partitions, cells // min_cells, cheap)))
 
     def _choose_chunk_channels(self) -> Pair:
         """Choose how many source channels and result channels a chunk takes.
@@ -61,7 +67,10 @@ class FilterGradientPass(ConvTemplate):
         """
         sources, results = self.source_channels, self.result_channels
         if self.groups > 1:
-            return sources, results
+            return (
+                self.groups_per_chunk * self.sources_per_group,
+                self.groups_per_chunk * self.results_per_group,
+            )
         wanted_splits = self.choose_channel_splits()
         limit = min(MAX_CHUNK_CHANNELS, MAX_CELL_ELEMENTS // math.prod(self.winograd_tile))
         while True:
@@ -89,14 +98,17 @@ class FilterGradientPass(ConvTemplate):
         return [main, *self.build_final_specs(self.final_maps)]
 
     def trace(self, tensors: Sequence[Tensor]) -> Kernel:
-        source_ranges = self.source_channels // self.sources_per_chunk
+        # With groups, a chunk's result channels decide its source channels.
+        source_ranges = 1 if self.groups > 1 else self.source_channels // self.sources_per_chunk
         grid = (self.partitions, source_ranges, ceil_div(self.result_channels, self.results_per_chunk))
         k = Kernel(math.prod(grid))
         args, dy = Arguments(k, tensors), self.conv.operands[1]
         partition, i, j = unravel(k.group, grid)
-        sources = ChannelRange(self.source_channels, i * self.sources_per_chunk, self.sources_per_chunk)
+        first_source = (j if self.groups > 1 else i) * self.sources_per_chunk
+        sources = ChannelRange(self.source_channels, first_source, self.sources_per_chunk)
         results = ChannelRange(self.result_channels, j * self.results_per_chunk, self.results_per_chunk)
-        gradient = args.element(self.partial_gradients, (partition, 0, 0, sources.start, results.start))
+        corner = (partition, 0, 0, i * self.sources_per_chunk, results.start)
+        gradient = args.element(self.partial_gradients, corner)
 
         for index, number in self.blocks.loop_partition(k, partition, self.partitions):
             block = self.start_block(args, number, sources, results)

@@ -16,13 +16,24 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from cnnctl.graph.expr import Expr
+from cnnctl.graph.expr import Expr, Value
+from cnnctl.graph.ops import Map, Store
 from cnnctl.graph.tensor import Tensor, flat_offset, unravel
 from cnnctl.kernels.cpu.conv.feature_map_pass import FeatureMapPass
 from cnnctl.kernels.cpu.conv.scratch_tile import pad_stride
 from cnnctl.kernels.cpu.conv.template import Block
 from cnnctl.kernels.cpu.conv.winograd_transforms import TileTransform
+from cnnctl.kernels.cpu.gemm import Gemm
 from cnnctl.kernels.cpu.loops import loop_strips
+from cnnctl.kernels.cpu.maps import build_map_specs
+from cnnctl.kernels.cpu.paired_gemm import (
+    SPARE_ELEMENTS,
+    invert_scale,
+    multiply_paired,
+    normalize_columns,
+    normalize_rows,
+)
+from cnnctl.kernels.cpu.strided_view import StridedView, view_rows
 from cnnctl.kernels.formulas import Arguments
 from cnnctl.kernels.language import Kernel, Pointer, resize_vector
 from cnnctl.kernels.sizes import ceil_div
@@ -49,6 +60,11 @@ class PackedFilters:
 
     Usually a kernel of its own packs them all, once in each step. With the `repack` knob, the main kernel
     packs each micro-panel into scratch memory just before it is used, which saves a trip through main memory.
+
+    A paired GEMM adds weights to activations, so it is accurate only if the source channels have similar
+    magnitudes. But a network can make any channel a million times larger and its weights as much smaller, and
+    still compute the same. So the product is *equilibrated*: each source channel's weights are divided by the
+    sum of their magnitudes, and the channel is multiplied by that sum.
     """
 
     def __init__(self, template: FeatureMapPass, transform: TileTransform | None = None) -> None:
@@ -56,25 +72,52 @@ class PackedFilters:
         self.lanes, self.panel_width = template.lanes, template.panel_width
         self.taps = math.prod(template.conv.geometry.kernel)
         self.depth = min(template.knobs.depth, template.sources_per_group)
-        self.matrix_stride = self.depth * self.panel_width
+        self.is_paired = bool(template.knobs.paired)
+        self.matrix_stride = (self.depth + SPARE_ELEMENTS * self.is_paired) * self.panel_width
         if transform:  # It touches all the matrices at once, so they must not share cache sets.
             self.matrix_stride = pad_stride(self.matrix_stride, template.dtype)
         self.micro_panel_size = self.matrix_stride * template.products_per_cell
         panels = ceil_div(template.results_per_group, self.panel_width)
         self.grid = (template.groups, panels, ceil_div(template.sources_per_group, self.depth))
         self.packed = Tensor((*self.grid, self.micro_panel_size), template.dtype, template.conv.layer)
+        self.channel_scales = Tensor((template.source_channels,), template.dtype, template.conv.layer)
 
     def build_specs(self) -> list[KernelSpec]:
-        """Return the packing kernel, or nothing if the main kernel does the packing."""
+        """Return the kernels that run before the main one, which may do the packing itself."""
+        specs = build_map_specs(self._sum_magnitudes(), self.template.target) if self.is_paired else []
         if self.template.knobs.repack:
-            return []
+            return specs
         weights = f"{self.template.conv.kind} {self.weight.shape} {self.weight.dtype}"
-        key = f"pack {weights} {self.grid} {self.panel_width} {self.depth} {self.transform}"
-        return [KernelSpec(key, self._trace, [self.weight, self.packed], [self.packed])]
+        key = f"pack {weights} {self.grid} {self.panel_width} {self.depth} {self.is_paired} {self.transform}"
+        return [*specs, KernelSpec(key, self._trace, self._packing_tensors, [self.packed])]
+
+    @property
+    def _packing_tensors(self) -> list[Tensor]:
+        return [self.weight, self.packed, *[self.channel_scales] * self.is_paired]
+
+    def _sum_magnitudes(self) -> Map:
+        """Return the map that computes `channel_scales`."""
+        shape, scales = self.weight.shape, self.channel_scales
+        target = scales.view((scales.size, 1)) if self.template.conv.kind == "forward" else scales
+        return Map(shape, (Store(target, abs(self.weight.over(shape)), "sum"),), self.template.conv.layer)
+
+    def equilibrate_sources(self, formula: Expr) -> Expr:
+        """Return the formula of the source that belongs with the packed filters."""
+        return formula * self.channel_scales.over(self.template.source_shape) if self.is_paired else formula
+
+    def _equilibrate_weights(self, args: Arguments, weights: Expr, source: Expr, channels: int) -> Expr:
+        """Scale a vector of the weights of one source channel, or of one channel in each lane."""
+        if not self.is_paired:
+            return weights
+        return weights * invert_scale(args.kernel.load(args[self.channel_scales] + source, channels))
 
     def loop_micro_panels(self, block: Block, group: Expr, offset: Expr, width: int) -> Iterator[MicroPanel]:
         """Loop over the source channels for one of a chunk's panels, and yield each packed micro-panel."""
-        k, first_result = block.k, block.result.channels.start + offset
+        k, start_channel, per_group = block.k, block.result.channels.start, self.template.results_per_group
+        if self.template.groups > 1:
+            group, first_result = start_channel // per_group + group, offset
+        else:
+            first_result = start_channel + offset
         for first_source, depth in loop_strips(k, self.template.sources_per_group, self.depth):
             if self.template.knobs.repack:
                 start = k.array("shared", self.template.dtype, self.micro_panel_size)
@@ -86,12 +129,47 @@ class PackedFilters:
                 self._pack(block.args, panel, self._allocate_untransformed(k))
             yield panel
 
+    def view_matrix(self, panel: MicroPanel, number: Value) -> StridedView:
+        """Return the rows of one of a micro-panel's matrices."""
+        return view_rows(panel.start + number * self.matrix_stride, panel.depth, self.panel_width)
+
+    def count_spare_channels(self) -> int:
+        """Count the elements after the source channels in a row of A, which a paired GEMM needs."""
+        return SPARE_ELEMENTS * self.grid[2] * self.is_paired
+
+    def normalize_sources(self, k: Kernel, rows: StridedView) -> None:
+        """Normalise evenly spaced rows of source channels for a paired GEMM, one depth range at a time."""
+        for first, depth in loop_strips(k, self.template.source_channels, self.depth):
+            part = view_rows(rows.start + first, rows.size, rows.strides[0])
+            normalize_rows(k, part, depth, self._locate_spare(first), self.lanes)
+
+    def multiply(
+        self,
+        gemm: Gemm,
+        a: StridedView,
+        panel: MicroPanel,
+        matrix: Value,
+        c: StridedView,
+        width: int,
+        accumulate: Expr,
+    ) -> None:
+        """Multiply A, whose rows start at the micro-panel's first source channel, by one of its matrices."""
+        b = self.view_matrix(panel, matrix)
+        if self.is_paired:
+            multiply_paired(gemm, a, b, c, width, 1, accumulate, self._locate_spare(panel.first_source))
+        else:
+            gemm.multiply(a, b, c, width, 1, accumulate)
+
+    def _locate_spare(self, first_source: Expr) -> Expr:
+        """Return the distance, in a row of A, from a depth range's first channel to its spare elements."""
+        return self.template.source_channels - first_source + first_source // self.depth * SPARE_ELEMENTS
+
     def _trace(self) -> Kernel:
         """Generate the packing kernel. Each chunk packs one micro-panel, or a single chunk packs them all."""
         count, is_parallel = math.prod(self.grid), self.packed.size >= MIN_PARALLEL_ELEMENTS
         sources, results = self.template.sources_per_group, self.template.results_per_group
         k = Kernel(count if is_parallel else 1)
-        args = Arguments(k, [self.weight, self.packed])
+        args = Arguments(k, self._packing_tensors)
         untransformed = self._allocate_untransformed(k)
         with k.loop(1 if is_parallel else count) as i:
             group, column, row = unravel(k.group + i, self.grid)
@@ -121,6 +199,9 @@ class PackedFilters:
                 source = self.transform.view_input(untransformed + offset, self.matrix_stride)
                 target = self.transform.view_output(panel.start + offset, self.matrix_stride)
                 self.transform.apply(k, source, target, self.lanes)
+        if self.is_paired:
+            with k.loop(self.template.products_per_cell) as i:
+                normalize_columns(k, self.view_matrix(panel, i), panel.width, self.lanes)
 
     def _copy_taps(self, args: Arguments, panel: MicroPanel, target: Pointer) -> None:
         """Copy a micro-panel's weights to `target`, as one matrix for each tap."""
@@ -132,23 +213,25 @@ class PackedFilters:
         column = panel.group * (outputs // self.template.groups) + first_output
         with k.routine(), k.loop(self.taps) as tap:
             source = args[self.weight] + flat_offset((self.taps, inputs, outputs), (tap, first_input, column))
-            copy(k, source, target + tap * self.matrix_stride, panel)
+            copy(args, source, target + tap * self.matrix_stride, panel)
 
-    def _copy_matrix(self, k: Kernel, source: Pointer, target: Pointer, panel: MicroPanel) -> None:
+    def _copy_matrix(self, args: Arguments, source: Pointer, target: Pointer, panel: MicroPanel) -> None:
         """Copy one tap's weights row by row, and pad each row to whole vectors."""
-        stride = self.weight.shape[3]
+        k, stride = args.kernel, self.weight.shape[3]
         with k.loop(panel.depth) as d:
             k.prefetch(source + (d + PREFETCH_ROWS) * stride)
             for c in range(0, panel.width, self.lanes):
                 value = k.load(source + d * stride + c, min(self.lanes, panel.width - c))
+                value = self._equilibrate_weights(args, value, panel.first_source + d, 1)
                 k.store(target + d * self.panel_width + c, resize_vector(value, self.lanes))
 
-    def _transpose_matrix(self, k: Kernel, source: Pointer, target: Pointer, panel: MicroPanel) -> None:
+    def _transpose_matrix(self, args: Arguments, source: Pointer, target: Pointer, panel: MicroPanel) -> None:
         """Transpose one tap's weights in registers, in squares whose side is one vector."""
-        stride, side = self.weight.shape[3], self.lanes
+        k, stride, side = args.kernel, self.weight.shape[3], self.lanes
         for c, height in loop_strips(k, panel.width, side):
             for d, length in loop_strips(k, panel.depth, side):
                 rows = [k.load(source + (c + i) * stride + d, length) for i in range(height)]
+                rows = [self._equilibrate_weights(args, row, panel.first_source + d, length) for row in rows]
                 rows += rows[-1:] * (side - height)  # A square at the edge is filled up with any values.
                 columns = transpose_vectors([resize_vector(row, side) for row in rows])
                 for j in range(length):

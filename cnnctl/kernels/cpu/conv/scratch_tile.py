@@ -71,15 +71,20 @@ class TilePosition:
 
 
 class ScratchTile:
-    """An NHWC array in scratch memory, for `extent` (images, rows, columns) and a range of channels."""
+    """An NHWC array in scratch memory, for `extent` (images, rows, columns) and a range of channels.
 
-    def __init__(self, k: Kernel, extent: Shape, channels: ChannelRange, dtype: DType, lanes: int) -> None:
+    An algorithm may ask for `spare` room: so many pixels after the last, and so many elements in each pixel.
+    """
+
+    def __init__(
+        self, k: Kernel, extent: Shape, channels: ChannelRange, dtype: DType, lanes: int, spare: Pair = (0, 0)
+    ) -> None:
         self.k, self.extent, self.channels, self.lanes = k, extent, channels, lanes
         # Each pixel is padded to whole, aligned vectors, unless that would be mostly padding.
         self.alignment = lanes if channels.length > FEW_CHANNELS else 1
-        self.pixel_stride = pad_stride(round_up(channels.length, self.alignment), dtype)
+        self.pixel_stride = pad_stride(round_up(channels.length + spare[1], self.alignment), dtype)
         # The extra lanes let a vector load at the last pixel reach past the end.
-        self.start = k.array("shared", dtype, math.prod(extent) * self.pixel_stride + lanes)
+        self.start = k.array("shared", dtype, (math.prod(extent) + spare[0]) * self.pixel_stride + lanes)
 
     def at(self, image: Value, row: Value, column: Value) -> Pointer:
         """Return the address of a pixel's first channel."""

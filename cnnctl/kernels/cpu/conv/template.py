@@ -17,6 +17,7 @@ from cnnctl.kernels.cpu.conv.scratch_tile import ChannelRange, ScratchTile, Tile
 from cnnctl.kernels.cpu.gemm import Gemm, count_tile_rows
 from cnnctl.kernels.cpu.loops import Strips, loop_strips
 from cnnctl.kernels.cpu.maps import build_map_specs
+from cnnctl.kernels.cpu.paired_gemm import count_paired_tile_rows
 from cnnctl.kernels.cpu.prefetch import Prefetcher, find_feature_maps
 from cnnctl.kernels.cpu.target import Target
 from cnnctl.kernels.formulas import Arguments
@@ -44,6 +45,7 @@ class Knobs:
     repack: int = 0  # If this is 1, each block packs the filters itself. That pays if there are few blocks.
     rows: int = 1  # This and `columns` give the size of a Winograd tile.
     columns: int = 1
+    paired: int = 0  # If this is 1, the GEMM is that of `paired_gemm`, which needs fewer multiplications.
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,7 @@ class ConvTemplate(ABC):
     # The subclass of each pass chooses how the work is divided into chunks.
     partitions: int
     results_per_chunk: int
+    groups_per_chunk: int = 1
 
     def __init__(self, conv: Conv, target: Target, threads: int, knobs: Knobs) -> None:
         self.conv, self.target, self.threads, self.knobs = conv, target, threads, knobs
@@ -103,6 +106,11 @@ class ConvTemplate(ABC):
         return math.prod(self.conv.geometry.kernel)
 
     @property
+    def source_formula(self) -> Expr:
+        """The formula that the prologue evaluates."""
+        return self.conv.operands[0]
+
+    @property
     def has_next_block(self) -> bool:
         """Whether a partition may have several blocks, so that one block can prefetch the next."""
         return self.blocks.count > self.partitions
@@ -127,7 +135,7 @@ class ConvTemplate(ABC):
         """Return the kernels of the maps that combine the partitions' partial results."""
         return [spec for op in final_maps for spec in build_map_specs(op, self.target)]
 
-    def choose_channel_splits(self) -> int:
+    def choose_channel_splits(self, options: Sequence[int] = ()) -> int:
         """Choose into how many ranges to cut the channels, so that every thread has work until the end.
 
         This is the only choice that depends on the number of threads. It changes the order of no sum.
@@ -140,16 +148,25 @@ class ConvTemplate(ABC):
 
         if self.cost < 4 * MIN_PARTITION_COST:
             return 1
-        return min(range(1, self.threads + 1), key=estimate_time)
+        return min(options or range(1, self.threads + 1), key=estimate_time)
+
+    def choose_groups_per_chunk(self) -> int:
+        """Choose how many groups a chunk takes. Unless it takes all, its channels are whole vectors."""
+        if self.sources_per_group == 1:
+            return self.groups
+        unit = self.lanes // math.gcd(self.lanes, self.sources_per_group, self.results_per_group)
+        counts = [count for count in range(unit, self.groups, unit) if self.groups % count == 0]
+        splits = self.choose_channel_splits([1, *(self.groups // count for count in reversed(counts))])
+        return self.groups // splits
 
     def loop_panels(self, block: Block) -> Iterator[tuple[Expr, Expr, int]]:
-        """Loop over a chunk's panels in all groups. Yield each one's group, offset in it, and width."""
-        with block.k.loop(self.groups) as group:
+        """Loop over a chunk's panels. Yield each one's group in the chunk, offset in it, and width."""
+        with block.k.loop(self.groups_per_chunk) as group:
             for offset, width in self.loop_group_panels(block):
                 yield group, offset, width
 
     def loop_group_panels(self, block: Block) -> Strips:
-        """Loop over a chunk's panels in one group. With several groups, a chunk has all the channels."""
+        """Loop over a chunk's panels in one group. With several groups, a chunk has whole groups."""
         if self.groups == 1:
             return block.result.channels.loop_strips(block.k, self.panel_width)
         return loop_strips(block.k, self.results_per_group, self.panel_width)
@@ -172,7 +189,7 @@ class ConvTemplate(ABC):
         self, args: Arguments, number: Expr, sources: ChannelRange, results: ChannelRange
     ) -> Block:
         """Allocate a block's scratch tiles, fill its source tile, and plan to prefetch the next source."""
-        k, formula = args.kernel, self.conv.operands[0]
+        k, formula = args.kernel, self.source_formula
         source, result = self._allocate_tiles(k, sources, results)
         source.run_prologue(args, formula, self.source_shape, self.locate_source(number))
         prefetcher = Prefetcher(args, self._count_gemm_steps(sources.length))
@@ -188,12 +205,18 @@ class ConvTemplate(ABC):
         images, rows, columns = self.blocks.extent
         height = self.axes[0].count_window_pixels(rows * self.winograd_tile[0])
         width = self.axes[1].count_window_pixels(columns * self.winograd_tile[1])
-        source = ScratchTile(k, (images, height, width), sources, self.dtype, self.lanes)
+        source_spare, result_spare = self.count_spare_room()
+        source = ScratchTile(k, (images, height, width), sources, self.dtype, self.lanes, source_spare)
         result_extent = (images, rows * self.result_steps[0], columns * self.result_steps[1])
-        return source, ScratchTile(k, result_extent, results, self.dtype, self.lanes)
+        return source, ScratchTile(k, result_extent, results, self.dtype, self.lanes, result_spare)
+
+    def count_spare_room(self) -> tuple[Pair, Pair]:
+        """Return the spare pixels and channels that `compute` needs in the source and the result tile."""
+        return (0, 0), (0, 0)
 
     def _count_gemm_steps(self, source_channels: int) -> int:
         """Estimate how many rank-1 updates the microkernels make for one block."""
-        panels = ceil_div(self.results_per_chunk // self.groups, self.panel_width)
-        rows = count_tile_rows(self.target, self.knobs.vectors)
+        panels = ceil_div(self.results_per_chunk // self.groups_per_chunk, self.panel_width)
+        count_rows = count_paired_tile_rows if self.knobs.paired else count_tile_rows
+        rows = count_rows(self.target, self.knobs.vectors)
         return ceil_div(self.blocks.cells * self.products_per_cell * source_channels * panels, rows)

@@ -25,7 +25,9 @@ from cnnctl.kernels.cpu.conv.scratch_tile import ScratchTile, pad_stride
 from cnnctl.kernels.cpu.conv.template import Block, ConvTemplate
 from cnnctl.kernels.cpu.conv.winograd_matrices import build_matrices, count_products
 from cnnctl.kernels.cpu.conv.winograd_transforms import TileTransform, TileView
+from cnnctl.kernels.cpu.gemm import Gemm
 from cnnctl.kernels.cpu.loops import loop_nest, loop_strips
+from cnnctl.kernels.cpu.paired_gemm import SPARE_ELEMENTS, multiply_paired, normalize_columns
 from cnnctl.kernels.cpu.strided_view import view_rows
 from cnnctl.kernels.cpu.target import CACHE_LINE
 from cnnctl.kernels.language import Kernel, Pointer
@@ -105,24 +107,41 @@ class WinogradConv(_WinogradTemplate, FeatureMapPass):
     def filters(self) -> PackedFilters:
         return PackedFilters(self, self.filter_transform)
 
+    @property
+    def source_formula(self) -> Expr:
+        return self.filters.equilibrate_sources(self.conv.operands[0])
+
     def build_packing_specs(self) -> list[KernelSpec]:
         return self.filters.build_specs()
 
     def compute(self, block: Block) -> None:
-        k, cells = block.k, self.blocks.cells
-        windows = _MatrixBatch(self, k, cells, self.source_channels)
-        sums = _MatrixBatch(self, k, cells, self.panel_width)
-        self.transform_windows(block.source, 0, self.source_channels, windows)
-        for group, offset, width in self.loop_panels(block):
-            padded_width = round_up(width, self.lanes)
-            for panel in self.filters.loop_micro_panels(block, group, offset, width):
+        k, cells, sources = block.k, self.blocks.cells, self.sources_per_group
+        # Groups that are narrower than a vector are transformed together, and wider ones one at a time.
+        together = 1 if sources % self.lanes == 0 else self.groups_per_chunk
+        windows = _MatrixBatch(self, k, cells, together * sources + self.filters.count_spare_channels())
+        with k.loop(self.groups_per_chunk, together) as first_group:
+            self.transform_windows(block.source, first_group * sources, together * sources, windows)
+            if self.knobs.paired:
                 with k.loop(self.products_per_cell) as i:
-                    a_start = windows.at(i, 0) + group * self.sources_per_group + panel.first_source
-                    a = view_rows(a_start, cells, windows.row_stride)
-                    b = view_rows(panel.start + i * self.filters.matrix_stride, panel.depth, self.panel_width)
-                    c = view_rows(sums.at(i, 0), cells, sums.row_stride)
-                    block.gemm.multiply(a, b, c, padded_width, accumulate=panel.first_source > 0)
-            self._transform_back(sums, block.result, group * self.results_per_group + offset, width)
+                    self.filters.normalize_sources(k, view_rows(windows.at(i, 0), cells, windows.row_stride))
+            with k.loop(together) as group:
+                for offset, width in self.loop_group_panels(block):
+                    sums = self._multiply(block, windows, group * sources, first_group + group, offset, width)
+                    first_result = (first_group + group) * self.results_per_group + offset
+                    self._transform_back(sums, block.result, first_result, width)
+
+    def _multiply(
+        self, block: Block, windows: _MatrixBatch, first_column: Expr, group: Expr, offset: Expr, width: int
+    ) -> _MatrixBatch:
+        """Run the batch of GEMMs for one panel of a group, whose windows start at `first_column`."""
+        cells, padded_width = self.blocks.cells, round_up(width, self.lanes)
+        sums = _MatrixBatch(self, block.k, cells, self.panel_width)
+        for panel in self.filters.loop_micro_panels(block, group, offset, width):
+            with block.k.loop(self.products_per_cell) as i:
+                a = view_rows(windows.at(i, 0) + first_column + panel.first_source, cells, windows.row_stride)
+                c = view_rows(sums.at(i, 0), cells, sums.row_stride)
+                self.filters.multiply(block.gemm, a, panel, i, c, padded_width, panel.first_source > 0)
+        return sums
 
     def _transform_back(self, sums: _MatrixBatch, result: ScratchTile, first: Expr, width: int) -> None:
         """Transform one panel's sums into pixels of the result tile, from channel `first` on."""
@@ -146,15 +165,28 @@ class WinogradFilterGradient(_WinogradTemplate, FilterGradientPass):
     size.
     """
 
+    @property
+    def matrix_rows(self) -> int:
+        """The rows that each operand of a GEMM has room for."""
+        return self.blocks.cells + SPARE_ELEMENTS * self.knobs.paired
+
+    def _normalize(self, k: Kernel, batch: _MatrixBatch, first_row: Value, width: int) -> None:
+        if self.knobs.paired:
+            with k.loop(self.products_per_cell) as i:
+                rows = view_rows(batch.at(i, first_row), self.blocks.cells, batch.row_stride)
+                normalize_columns(k, rows, width, self.lanes)
+
     def compute(self, block: Block, gradient: Pointer, accumulate: Expr) -> None:
         k = block.k
-        sources, results = self.sources_per_chunk // self.groups, self.results_per_chunk // self.groups
+        groups = self.groups_per_chunk
+        sources, results = self.sources_per_chunk // groups, self.results_per_chunk // groups
         depth = min(self.knobs.depth, sources)
-        windows = _MatrixBatch(self, k, self.blocks.cells, depth)
-        with k.loop(self.groups) as group:
+        windows = _MatrixBatch(self, k, self.matrix_rows, depth)
+        with k.loop(groups) as group:
             dy = self._transform_dy(block.result, group * results, results)
             for first, channels in loop_strips(k, sources, depth):
                 self.transform_windows(block.source, group * sources + first, channels, windows)
+                self._normalize(k, windows, 0, channels)
                 for offset, width in self.loop_group_panels(block):
                     sums = self._multiply(block, windows, dy, offset, (channels, width))
                     corner = gradient + first * self.result_channels + group * results + offset
@@ -162,13 +194,16 @@ class WinogradFilterGradient(_WinogradTemplate, FilterGradientPass):
 
     def _transform_dy(self, dy: ScratchTile, first: Expr, channels: int) -> _MatrixBatch:
         """Transform `channels` channels of dy from `first` on, packed as (panel, tile, panel width)."""
-        k, cells, transform = dy.k, self.blocks.cells, self.result_transform.transpose()
-        batch = _MatrixBatch(self, k, ceil_div(channels, self.panel_width) * cells, self.panel_width)
+        k, rows, transform = dy.k, self.matrix_rows, self.result_transform.transpose()
+        panels = ceil_div(channels, self.panel_width)
+        batch = _MatrixBatch(self, k, panels * rows, self.panel_width)
         for cell, corner in self.loop_cells(dy, self.result_steps):
             with k.loop(channels, self.lanes) as c:
-                start = batch.at(0, c // self.panel_width * cells + cell) + c % self.panel_width
+                start = batch.at(0, c // self.panel_width * rows + cell) + c % self.panel_width
                 target = transform.view_output(start, batch.matrix_stride)
                 transform.apply(k, _view_pixels(dy, corner + first + c), target, self.lanes)
+        with k.loop(panels) as panel:
+            self._normalize(k, batch, panel * rows, self.panel_width)
         return batch
 
     def _multiply(
@@ -179,9 +214,10 @@ class WinogradFilterGradient(_WinogradTemplate, FilterGradientPass):
         sums = _MatrixBatch(self, block.k, channels, width)
         with block.k.loop(self.products_per_cell) as i:
             a = view_rows(windows.at(i, 0), channels, 1)  # This reads the windows' matrix transposed.
-            b = view_rows(dy.at(i, offset // self.panel_width * cells), cells, dy.row_stride)
+            b = view_rows(dy.at(i, offset // self.panel_width * self.matrix_rows), cells, dy.row_stride)
             c = view_rows(sums.at(i, 0), channels, sums.row_stride)
-            block.gemm.multiply(a, b, c, round_up(width, self.lanes), a_step=windows.row_stride)
+            multiply = multiply_paired if self.knobs.paired else Gemm.multiply
+            multiply(block.gemm, a, b, c, round_up(width, self.lanes), a_step=windows.row_stride)
         return sums
 
     def _transform_back(
