@@ -1,4 +1,5 @@
 import os
 
-# onnxruntime sends usage data to its makers, unless this is set before it is imported.
+# onnxruntime and OpenVINO send usage data to their makers, unless these are set before they are imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
