@@ -17,7 +17,7 @@ from cnnctl.backends.cpu.scheduler import COUNTER_SPACING, KernelCall, StepTable
 
 POINTER, INTEGER = ctypes.c_void_p, ctypes.c_int64
 KERNEL_SIGNATURE = ctypes.CFUNCTYPE(None, POINTER, POINTER, INTEGER)
-SCHEDULER_SIGNATURE = ctypes.CFUNCTYPE(None, POINTER, POINTER, INTEGER, INTEGER, POINTER)
+SCHEDULER_SIGNATURE = ctypes.CFUNCTYPE(None, POINTER, POINTER, INTEGER, INTEGER, POINTER, INTEGER, INTEGER)
 
 
 class ThreadPool:
@@ -41,15 +41,16 @@ class ThreadPool:
     def run(self, schedule: StepTables, steps: int) -> None:
         """Run a schedule `steps` times, and return when all its work is done. ctypes releases the GIL."""
         # Each run has new counters. So a thread that wakes too late finds its own run finished, and returns.
-        counters, scheduler = np.zeros(2 * COUNTER_SPACING // 8, np.int64), self._scheduler
+        threads = min(len(self._scratch), schedule.max_chunks)
+        counters, scheduler = np.zeros((threads + 1) * COUNTER_SPACING // 8, np.int64), self._scheduler
 
-        def work(scratch: Bytes) -> None:
-            stages = schedule.stages.ctypes.data
-            scheduler(counters.ctypes.data, stages, schedule.tickets, steps, scratch.ctypes.data)
+        def work(thread: int, scratch: Bytes) -> None:
+            tables = (counters.ctypes.data, schedule.stages.ctypes.data)
+            scheduler(*tables, schedule.tickets, steps, scratch.ctypes.data, thread, threads)
 
-        for scratch in self._scratch[1 : schedule.max_chunks]:
-            self._background.submit(work, scratch)
-        work(self._scratch[0])
+        for thread in range(1, threads):
+            self._background.submit(work, thread, self._scratch[thread])
+        work(0, self._scratch[0])
 
 
 class CpuExecutable:

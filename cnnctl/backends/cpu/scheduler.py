@@ -1,14 +1,19 @@
 """The scheduler: the native loop in which every thread takes chunks of work until the run is done.
 
 Each chunk of each launch has a number, its *ticket*. A *stage* is a range of tickets that may run in
-parallel, once all earlier tickets are done. The threads share two counters, and each runs this loop:
+parallel, once all earlier tickets are done. It is cut into one equal *share* for each thread, and each thread
+runs this loop:
 
     for each stage of each step:
         wait until done >= the stage's first ticket
-        while next < the stage's end:
-            ticket = next++                    (by compare-and-swap)
-            run the ticket's chunk
-            done++
+        for each share, starting with the thread's own:
+            while the share has a ticket left:
+                claim it                       (by compare-and-swap on the share's counter)
+                run the ticket's chunk
+            done += the number of chunks that were run
+
+Chunks are numbered in the order of their pixels. So a thread gets the same pixels in one launch after
+another, and finds its inputs in its own cache. It steals from other shares only when its own is finished.
 
 There is no barrier that every thread must reach, and a thread claims a ticket only when it can start on it.
 So a thread that is late, asleep or descheduled between two chunks delays no other. A waiting thread first
@@ -27,7 +32,7 @@ from cnnctl.backends.base import Bytes
 from cnnctl.backends.cpu.library import NativeKernel
 from cnnctl.kernels.cpu.target import Target
 
-COUNTER_SPACING = 128  # The two counters lie this many bytes apart, so that they share no cache line.
+COUNTER_SPACING = 128  # The counters lie this many bytes apart, so that they share no cache line.
 SPINS = 256
 YIELDS = 4096
 SLEEP_MICROSECONDS = 100
@@ -110,7 +115,9 @@ class StepTables:
 
 
 def print_scheduler(target: Target, name: str) -> str:
-    """Return the LLVM IR of `void name(counters, stages, tickets per step, steps, scratch)`.
+    """Return the LLVM IR of `void name(counters, stages, tickets per step, steps, scratch, thread, threads)`.
+
+    The first counter is `done`. Each share has one after it, which holds the next ticket to be claimed.
 
     The function returns when all tickets of all steps are done. While it runs, denormal numbers are flushed
     to zero, because many processors compute with them very slowly.
@@ -120,7 +127,9 @@ def print_scheduler(target: Target, name: str) -> str:
     return f"""
 {cpu["declare"]}
 {system["declare"]}
-define void @{name}(ptr %next, ptr %stages, i64 %tickets, i64 %steps, ptr %scratch) nounwind {{
+define void @{name}(
+  ptr %done, ptr %stages, i64 %tickets, i64 %steps, ptr %scratch, i64 %thread, i64 %threads
+) nounwind {{
 entry:  ; Save the floating-point mode, and turn on the flushing of denormals.
   %saved = alloca i64
   %flushing = alloca i64
@@ -130,7 +139,6 @@ entry:  ; Save the floating-point mode, and turn on the flushing of denormals.
   %mode.flushing = or i64 %mode, {cpu["flush"]}
   store i64 %mode.flushing, ptr %flushing
   {cpu["restore"].format("%flushing")}
-  %done = getelementptr i8, ptr %next, i64 {COUNTER_SPACING}
   %total = mul i64 %tickets, %steps
   br label %enter
 enter:  ; This stage has the tickets from %first up to %end. %base counts those of earlier steps.
@@ -163,14 +171,34 @@ sleep:
   br label %wait
 open:  ; The stage may start, unless the last step has ended.
   %over = icmp sge i64 %first, %total
-  br i1 %over, label %exit, label %look
-look:  ; See whether the stage has a ticket left.
-  %ticket = load atomic i64, ptr %next monotonic, align 8
-  %available = icmp slt i64 %ticket, %end
-  br i1 %available, label %claim, label %advance
+  %size = sub i64 %end, %first
+  br i1 %over, label %exit, label %visit
+visit:  ; Visit the next share, which has the tickets from %low up to %high.
+  %visits = phi i64 [0, %open], [%visits.next, %leave]
+  %visits.next = add i64 %visits, 1
+  %owner.unwrapped = add i64 %thread, %visits
+  %owner = urem i64 %owner.unwrapped, %threads
+  %owner.next = add i64 %owner, 1
+  %counter.offset = mul i64 %owner.next, {COUNTER_SPACING}
+  %counter = getelementptr i8, ptr %done, i64 %counter.offset
+  %low.scaled = mul i64 %size, %owner
+  %low.local = udiv i64 %low.scaled, %threads
+  %low = add i64 %first, %low.local
+  %high.scaled = mul i64 %size, %owner.next
+  %high.local = udiv i64 %high.scaled, %threads
+  %high = add i64 %first, %high.local
+  %empty = icmp eq i64 %low, %high
+  br i1 %empty, label %leave, label %look
+look:  ; See whether the share has a ticket left. Its counter may still stand in an earlier stage.
+  %count = phi i64 [0, %visit], [%count, %claim], [%count.next, %ran]
+  %seen = load atomic i64, ptr %counter monotonic, align 8
+  %behind = icmp slt i64 %seen, %low
+  %ticket = select i1 %behind, i64 %low, i64 %seen
+  %available = icmp slt i64 %ticket, %high
+  br i1 %available, label %claim, label %drained
 claim:  ; Take that ticket, unless another thread is faster.
   %ticket.next = add i64 %ticket, 1
-  %attempt = cmpxchg ptr %next, i64 %ticket, i64 %ticket.next monotonic monotonic
+  %attempt = cmpxchg ptr %counter, i64 %seen, i64 %ticket.next monotonic monotonic
   %won = extractvalue {{i64, i1}} %attempt, 1
   %chunk = sub i64 %ticket, %first
   %calls.field = getelementptr ptr, ptr %stage, i64 1
@@ -186,10 +214,22 @@ run:  ; Run this chunk of each call in the stage.
   call void %kernel(ptr %arguments, ptr %scratch, i64 %chunk)
   %call.next = getelementptr ptr, ptr %call, i64 2
   %more = icmp ult ptr %call.next, %last
-  br i1 %more, label %run, label %report
-report:  ; Count the ticket as done. The release makes its stores visible to the threads that wait.
-  atomicrmw add ptr %done, i64 1 release
+  br i1 %more, label %run, label %ran
+ran:
+  %count.next = add i64 %count, 1
   br label %look
+drained:
+  %worked = icmp ne i64 %count, 0
+  br i1 %worked, label %report, label %leave
+report:  ; Count the tickets as done. The release makes their stores visible to the threads that wait.
+  atomicrmw add ptr %done, i64 %count release
+  br label %leave
+leave:  ; Look for more work, unless the stage is done or all its shares have been visited.
+  %progress = load atomic i64, ptr %done monotonic, align 8
+  %unfinished = icmp slt i64 %progress, %end
+  %unvisited = icmp slt i64 %visits.next, %threads
+  %steals = and i1 %unfinished, %unvisited
+  br i1 %steals, label %visit, label %advance
 advance:  ; Go on to the next stage, or to the first stage of the next step.
   %wraps = icmp eq i64 %end.local, %tickets
   %following = getelementptr i64, ptr %stage, i64 3
