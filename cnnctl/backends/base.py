@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from cnnctl.backends.layout import ConvLayout
 from cnnctl.graph.dtypes import DType
 from cnnctl.graph.fusion import Fusion, classify_conv
-from cnnctl.graph.ops import Conv, Map
+from cnnctl.graph.ops import Conv, Map, Op
 from cnnctl.graph.tensor import Tensor
 
 Bytes = NDArray[np.uint8]
@@ -128,6 +128,16 @@ class Backend(ABC):
 
     @abstractmethod
     def lower_map(self, op: Map) -> list[Launch]: ...
+
+    def find_chains(
+        self, ops: Sequence[Op], keep: Collection[Tensor], choose: Callable[[Conv], Algorithm]
+    ) -> list[range]:
+        """Return the runs of consecutive ops that `lower_chain` should get, in place of the usual lowering."""
+        return []
+
+    def lower_chain(self, ops: Sequence[Op]) -> list[Launch]:
+        """Return the launches of a chain. They need not store what only the chain itself reads."""
+        raise NotImplementedError
 
     def merge_launches(self, launches: list[Launch], may_delay: bool = True) -> list[Launch]:
         """Return the same work in fewer launches, where neighbours can be merged into one.

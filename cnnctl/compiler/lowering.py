@@ -28,6 +28,15 @@ class Lowering:
                 self._launches[op] = self._lower_op(op)
         return [launch for op in ops for launch in self._launches[op]]
 
+    def lower_with_chains(self, ops: Sequence[Op], chains: Sequence[range]) -> list[Launch]:
+        """Do the same as `lower`, except that the ops at the positions of each chain run together."""
+        launches, done = [], 0
+        for chain in chains:
+            launches += self.lower(ops[done : chain.start])
+            launches += self.backend.lower_chain(ops[chain.start : chain.stop])
+            done = chain.stop
+        return launches + self.lower(ops[done:])
+
     def _lower_op(self, op: Op) -> list[Launch]:
         if isinstance(op, Exchange):
             return [Launch(op, op.tensors, op.writes, op.layer)]

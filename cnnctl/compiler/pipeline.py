@@ -88,11 +88,14 @@ def build_plan(
     if schedule:
         ops = rematerialize(ops, keep, schedule)
         observe("rematerialize", ops)
+    chains = lowering.backend.find_chains(ops, keep, lowering.choose)
     if share_memory:
-        ops = reuse_in_place(ops, keep, lowering.backend.overwrites_vectors)
+        # The ops of a chain run at the same time, so none may overwrite what another reads.
+        shared = [t for chain in chains if len(chain) > 1 for i in chain for t in ops[i].reads]
+        ops = reuse_in_place(ops, [*keep, *shared], lowering.backend.overwrites_vectors)
         observe("reuse_in_place", ops)
 
-    setup, body = hoist_constant_launches(lowering.lower(ops))
+    setup, body = hoist_constant_launches(lowering.lower_with_chains(ops, chains))
     parts = (setup, body, lowering.lower(program.finish))
     setup, body, finish = (lowering.backend.merge_launches(each, may_delay=not schedule) for each in parts)
 

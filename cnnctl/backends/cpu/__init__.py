@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 from cnnctl.backends.base import Address, Algorithm, Launch
 from cnnctl.backends.cpu.algorithms import TEMPLATES, list_algorithms, list_variants, make_template
+from cnnctl.backends.cpu.chains import ChainFinder, make_chain
 from cnnctl.backends.cpu.codegen import detect_host_target
 from cnnctl.backends.cpu.executable import CpuExecutable, ThreadPool
 from cnnctl.backends.cpu.library import KernelLibrary, get_host_library
@@ -15,8 +16,9 @@ from cnnctl.backends.host import HostBackend, count_usable_cores
 from cnnctl.backends.kernel_cache import hash_generator
 from cnnctl.graph.dtypes import DType
 from cnnctl.graph.fusion import ALL_MAPS, Fusion
-from cnnctl.graph.ops import Conv, Map
+from cnnctl.graph.ops import Conv, Map, Op
 from cnnctl.graph.tensor import Tensor
+from cnnctl.kernels.cpu.chain.template import ChainTemplate
 from cnnctl.kernels.cpu.maps import build_map_specs
 from cnnctl.kernels.cpu.target import Target
 from cnnctl.kernels.spec import KernelSpec
@@ -63,6 +65,15 @@ class CpuBackend(HostBackend):
 
     def lower_map(self, op: Map) -> list[Launch]:
         return self._make_launches(build_map_specs(op, self.target), op.layer)
+
+    def find_chains(
+        self, ops: Sequence[Op], keep: Collection[Tensor], choose: Callable[[Conv], Algorithm]
+    ) -> list[range]:
+        return ChainFinder(ops, keep, choose, self.target, self.threads).find_chains()
+
+    def lower_chain(self, ops: Sequence[Op]) -> list[Launch]:
+        template = ChainTemplate(make_chain(ops), self.target, self.threads)
+        return self._make_launches(template.build_specs(), ops[0].layer)
 
     def _make_launches(self, specs: Sequence[KernelSpec], layer: str) -> list[Launch]:
         """Wrap the specs in launches. The code depends on the target, so that is added to each cache key."""

@@ -1,7 +1,8 @@
 """Fuses a depthwise-separable convolution, by writing its depthwise half as a map.
 
 Producer-consumer fusion then makes that map the prologue of the 1x1 convolution that follows. This applies
-to inference only, because in training the backward pass reads the depthwise result as well.
+to validation only. In training the backward pass reads the depthwise result as well, and a trained network's
+constant filters allow the faster kernels in `kernels/cpu/chain`.
 """
 
 from __future__ import annotations
@@ -28,6 +29,7 @@ def unroll_depthwise_convolutions(ops: Sequence[Op], context: FusionContext) -> 
         if (
             isinstance(op, Conv)
             and _is_small_depthwise(op)
+            and not op.operands[1].attr.root.constant
             and _can_absorb(_find_consumer(usedef, op), context)
         ):
             result[position] = _unroll(op)
