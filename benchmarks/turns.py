@@ -6,9 +6,9 @@ import time
 TURNS, TURN_SECONDS, MOST_REPEATS = 7, 0.5, 200
 
 
-def race(timers):
+def race(timers, turn_seconds=TURN_SECONDS):
     """Each timer takes a count and gives seconds per repeat. Returns each one's median, in milliseconds."""
-    counts = {name: int(TURN_SECONDS / min(timer(1), timer(1))) for name, timer in timers.items()}
+    counts = {name: int(turn_seconds / min(timer(1), timer(1))) for name, timer in timers.items()}
     turns = {name: [] for name in timers}
     for _ in range(TURNS):
         for name, timer in timers.items():
