@@ -38,3 +38,20 @@ def test_threads_that_fell_asleep_in_a_long_wait_keep_the_order():
     thread_pool = ThreadPool(library, 3, CpuBackend().allocate)
     CpuExecutable(thread_pool, [KernelCall(kernel, []) for kernel in kernels]).run(2)
     assert done == 2 * ["slow", *4 * ["parallel"]]
+
+
+def test_each_chunk_runs_once_although_the_shares_are_unequal():
+    done = []
+
+    @KERNEL_SIGNATURE
+    def record(arguments, scratch, chunk):
+        time.sleep(0.002 * (chunk == 0))  # The other threads then steal from the first share.
+        done.append(chunk)
+
+    counts, address = [23, 2, 1, 7], ctypes.cast(record, POINTER).value
+    calls = [KernelCall(NativeKernel(address, chunks, scratch_bytes=0), []) for chunks in counts]
+    CpuExecutable(ThreadPool(get_host_library(), 5, CpuBackend().allocate), calls).run(3)
+    for chunks in 3 * counts:
+        assert sorted(done[:chunks]) == list(range(chunks))
+        del done[:chunks]
+    assert not done
