@@ -132,7 +132,7 @@ class Backend(ABC):
     def find_chains(
         self, ops: Sequence[Op], keep: Collection[Tensor], choose: Callable[[Conv], Algorithm]
     ) -> list[range]:
-        """Return the runs of consecutive ops that `lower_chain` should get, in place of the usual lowering."""
+        """Return the runs of consecutive ops that go to `lower_chain` instead of the usual lowering."""
         return []
 
     def lower_chain(self, ops: Sequence[Op]) -> list[Launch]:

@@ -19,7 +19,7 @@ MAX_SCRATCH_BYTES = 8 << 20
 
 
 def make_chain(ops: Sequence[Op]) -> Chain:
-    """Give the ops of a chain their roles. A map at the end joins the epilogue of the convolution before it."""
+    """Give the ops of a chain their roles. A map at the end joins the last convolution's epilogue."""
     convs = [op for op in ops if isinstance(op, Conv)]
     if isinstance(ops[-1], Map):
         convs[-1] = convs[-1].with_stores(convs[-1].stores + substitute(ops[-1], convs[-1].stores).stores)
@@ -71,16 +71,16 @@ class ChainFinder:
     def _is_worthwhile(self, positions: range) -> bool:
         chain = self._make_chain(positions)
         dense = chain.dense and chain.dense.geometry
-        if dense and dense.kernel != (1, 1) and not chain.depthwise:
-            # Copying the windows costs more than an implicit GEMM does, unless it allows the faster microkernel.
-            if not plan_gemm(dense, self._target, chain.dtype).is_paired:
-                return False
+        # Copying the windows costs more than an implicit GEMM does, unless it allows the faster microkernel.
+        copies_windows = dense and dense.kernel != (1, 1) and not chain.depthwise
+        if dense and copies_windows and not plan_gemm(dense, self._target, chain.dtype).is_paired:
+            return False
         flops = sum(conv.geometry.flops // conv.geometry.batch for conv in chain.convs)
         scratch_bytes = chain.choose_blocking(self._target, self._threads).scratch_bytes
         return flops >= MIN_IMAGE_FLOPS and scratch_bytes <= MAX_SCRATCH_BYTES
 
     def _split_if_quicker(self, positions: range) -> list[range]:
-        """With few pixels, threads must divide the channels. A last 1x1 convolution then needs its own launch."""
+        """With few pixels, threads divide the channels. A last 1x1 convolution then runs by itself."""
 
         def estimate_cycles(parts: list[range]) -> float:
             return sum(self._make_chain(p).choose_blocking(self._target, self._threads).cycles for p in parts)
@@ -107,7 +107,7 @@ class ChainFinder:
         return is_private and has_one_use
 
     def _sums_images(self, position: int) -> bool:
-        """Whether the op at `position` only pools each image of the result before it, as squeeze-excite does."""
+        """Whether the op at `position` only pools each image of the result before it."""
         if position == len(self._ops):
             return False
         before, op = self._ops[position - 1 : position + 1]

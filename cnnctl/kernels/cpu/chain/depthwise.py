@@ -14,8 +14,8 @@ from cnnctl.kernels.cpu.loops import loop_strips
 from cnnctl.kernels.language import Kernel, Pointer, Variable, resize_vector
 from cnnctl.kernels.sizes import balance_block_size
 
-# These are the pixels of a source row that a strip reads, counted from its first window's position. Each comes
-# with the pairs (tap, result pixel) that need it.
+# These are the pixels of a source row that a strip reads, counted from its first window's position.
+# Each comes with the pairs (tap, result pixel) that need it.
 Uses = dict[int, list[tuple[int, int]]]
 
 
@@ -53,7 +53,7 @@ def convolve_rows(
 def _add_row(
     k: Kernel, totals: list[Variable], start: Pointer, stride: int, taps: list[Expr], uses: Uses
 ) -> None:
-    """Convolve one row of pixels with one row of taps. Each pixel is loaded once, and goes to all its sums."""
+    """Convolve one row of pixels with one row of taps. Each pixel is loaded once for all its sums."""
     lanes = totals[0].lanes
     for x in sorted(uses):
         pixel = k.load(start + x * stride, lanes)

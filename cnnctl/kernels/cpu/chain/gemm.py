@@ -73,7 +73,7 @@ class BlockGemm:
                 b = Matrix(panel.at(part * plan.slice_depth), panel.stride)
                 streams = self._pace_prefetches(b, upcoming, part, (first + row) // plan.rows)
                 self._run_microkernel(a, b, self.sums.at(row), epilogue.width, part > 0, streams)
-            epilogue.run(first, rows, lambda i, c: self._read_result(first, i, epilogue.first_channel, c))  # noqa: B023
+            epilogue.run(first, rows, lambda i, c: self._read_result(first, i, epilogue.first_channel, c))
 
     def _pace_prefetches(
         self, b: Matrix, upcoming: Sequence[PrefetchStream], part: Expr, tile: Expr
