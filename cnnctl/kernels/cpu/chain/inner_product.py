@@ -78,8 +78,8 @@ def equilibrate_columns(k: Kernel, b: Matrix, depth: int, scales: Matrix, terms:
     norms = sqrt(k.get(squares) + TINY)
     with k.loop(depth, STEPS) as first:
         rows = [k.load(b.at(first + row), lanes) * (1 / norms) for row in range(STEPS)]
-        for row, values in enumerate(rows):
-            k.store(b.at(first + row), values)
+        for step, values in enumerate(rows):
+            k.store(b.at(first + step), values)
         k.set(pairs, rows[0] * rows[1] + k.get(pairs))
     k.store(terms.at(NORMS), norms)
     k.store(terms.at(CORRECTIONS), k.get(pairs))

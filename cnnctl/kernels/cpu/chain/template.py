@@ -56,7 +56,7 @@ class Chain(NamedTuple):
         return self.convs[0].dtype
 
     def choose_blocking(self, target: Target, threads: int) -> Blocking:
-        shape = ChainShape(*(conv and conv.geometry for conv in self))
+        shape = ChainShape(*(conv.geometry if conv else None for conv in self))
         return choose_blocking(shape, target, self.dtype, threads)
 
 
