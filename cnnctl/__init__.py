@@ -11,6 +11,7 @@ from cnnctl.errors import InputError, RunError
 from cnnctl.installation import VERSION
 
 if TYPE_CHECKING:
+    from cnnctl.api.audits import audit
     from cnnctl.api.comparison import compare
     from cnnctl.api.importing import import_onnx
     from cnnctl.api.jobs import bench, check, train
@@ -26,14 +27,14 @@ if TYPE_CHECKING:
 
 __version__ = VERSION
 __all__ = [
-    "InputError", "Interrupted", "Model", "Prediction", "Run", "RunError", "Watcher", "allow_plugin", "bench",
-    "check", "compare", "import_onnx", "init", "load", "sweep", "train", "tune",
+    "InputError", "Interrupted", "Model", "Prediction", "Run", "RunError", "Watcher", "allow_plugin", "audit",
+    "bench", "check", "compare", "import_onnx", "init", "load", "sweep", "train", "tune",
 ]  # fmt: skip
 _MODULES = {
     "Interrupted": "training.signals", "Model": "api.model", "Prediction": "tasks", "Run": "training.run",
-    "Watcher": "training.watcher", "allow_plugin": "plugins", "bench": "api.jobs", "check": "api.jobs",
-    "compare": "api.comparison", "import_onnx": "api.importing", "init": "api.starter", "load": "api.model",
-    "sweep": "api.sweeps", "train": "api.jobs", "tune": "api.tuning",
+    "Watcher": "training.watcher", "allow_plugin": "plugins", "audit": "api.audits", "bench": "api.jobs",
+    "check": "api.jobs", "compare": "api.comparison", "import_onnx": "api.importing", "init": "api.starter",
+    "load": "api.model", "sweep": "api.sweeps", "train": "api.jobs", "tune": "api.tuning",
 }  # fmt: skip
 
 

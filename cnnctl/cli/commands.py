@@ -196,6 +196,37 @@ def check(
 
 
 @app.command()
+def audit(
+    job: JobFile,
+    overrides: Overrides = None,
+    out: Annotated[Path | None, Option(metavar="FILE", help="The page. [default: audits/NAME.html]")] = None,
+    weights: Annotated[
+        str | None,
+        Option(metavar="NAME", help="hf:timm/NAME or a folder, for features. [default: ConvNeXt-T]"),
+    ] = None,
+    as_json: AsJson = False,
+    _plugins: Plugins = None,
+) -> None:
+    """Find likely wrong labels, near-duplicates and outliers."""
+    from cnnctl.api import audits
+    from cnnctl.cli import progress
+    from cnnctl.cli.audits import show_audit
+    from cnnctl.job import load_job
+
+    loaded = load_job(job, overrides or ())
+    page = out or Path("audits", f"{loaded.name}.html")
+    audits.make_audit_output(page).check()
+    with progress.watch_progress() as watcher:
+        result = audits.audit(loaded, weights=weights, watcher=watcher)
+    result.write_page(page)
+    if as_json:
+        say_json(result.to_json())
+    else:
+        show_audit(result)
+    say(f"The pictures are in {page}", sys.stderr if as_json else None)
+
+
+@app.command()
 def tune(
     job: JobFile,
     overrides: Overrides = None,

@@ -1,0 +1,101 @@
+"""A linear probe: ridge regression from features to targets, fitted once for each fold.
+
+The fit needs only sums over the samples, and a fold's training sums are the totals less its own. So one pass
+over the data fits all folds, and time grows in proportion to the number of samples.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from cnnctl.data.samples import Array
+
+BLOCK_VALUES = 2**22  # A block of features or of targets holds about this many values.
+PENALTIES = (0.01, 0.1, 1, 10, 100)  # These are tried, as multiples of the mean variance of a feature.
+ENOUGH = 10_000  # This many samples are enough to choose a penalty or a temperature.
+
+ReadTargets = Callable[[Array], Array]  # It gives a row of float32 targets for each of some samples.
+
+
+class _Sums(NamedTuple):
+    samples: Array
+    x: Array
+    y: Array
+    xx: Array
+    xy: Array
+
+
+class _Fit(NamedTuple):
+    """The regression of one fold, along the principal axes of its training features."""
+
+    centre: Array  # This is the mean of the features.
+    means: Array  # These are the means of the targets.
+    variances: Array  # Each axis has one.
+    axes: Array
+    covariances: Array  # Each axis has one with each target.
+
+
+class OutOfFoldRidge:
+    """Predicts each sample's targets from the samples of the other folds."""
+
+    def __init__(self, features: Array, read_targets: ReadTargets, folds: Array) -> None:
+        self._features, self._read_targets = features, read_targets
+        self.folds = np.unique(folds, return_inverse=True)[1]
+        self._step = max(1, BLOCK_VALUES // max(features.shape[1], read_targets(np.arange(1)).size))
+        # The choices that concern all samples are made on these, whose scores fit into two blocks.
+        self.trial = np.random.RandomState(0).permutation(len(folds))[: min(ENOUGH, 2 * self._step)]
+
+        sums = [self._add_up(np.flatnonzero(self.folds == fold)) for fold in range(self.folds.max() + 1)]
+        totals = [sum(parts) for parts in zip(*sums)]
+        fits = [_solve(_Sums(*(total - part for total, part in zip(totals, own)))) for own in sums]
+        penalty = self._choose_penalty(fits)
+        shrunk = [fit.covariances / (fit.variances + penalty)[:, None] for fit in fits]
+        self._centres = [fit.centre for fit in fits]
+        self._weights = [fit.axes @ own for fit, own in zip(fits, shrunk)]
+        # Both have a row for each fold. The second is the covariance of each target with its prediction.
+        self.means = np.stack([fit.means for fit in fits])
+        self.explained = np.stack([(fit.covariances * own).sum(axis=0) for fit, own in zip(fits, shrunk)])
+
+    def list_blocks(self, samples: Array) -> Iterator[Array]:
+        """Cut a list of samples into parts whose features and targets take little memory."""
+        return (samples[start : start + self._step] for start in range(0, len(samples), self._step))
+
+    def predict(self, samples: Array) -> Array:
+        """Return how far each target of these samples should lie from its mean."""
+        result = np.empty((len(samples), self.means.shape[1]), np.float32)
+        for fold, (centre, weights) in enumerate(zip(self._centres, self._weights)):
+            for places in self.list_blocks(np.flatnonzero(self.folds[samples] == fold)):
+                result[places] = (self._features[samples[places]] - centre) @ weights
+        return result
+
+    def _add_up(self, samples: Array) -> _Sums:
+        sums: list[Array] = [np.zeros(())] * len(_Sums._fields)
+        for block in self.list_blocks(samples):
+            x, y = self._features[block], self._read_targets(block)
+            own = (len(x), x.sum(axis=0, dtype=float), y.sum(axis=0, dtype=float), x.T @ x, x.T @ y)
+            sums = [total + part for total, part in zip(sums, own)]
+        return _Sums(*sums)
+
+    def _choose_penalty(self, fits: list[_Fit]) -> float:
+        """Choose by the correlation of predictions and targets, as the predictions are scaled afterwards."""
+        penalties = np.array(PENALTIES, np.float32) * (fits[0].variances.mean() or 1)
+        products, squares = np.zeros((2, len(penalties)))
+        for fold, fit in enumerate(fits):
+            if len(samples := self.trial[self.folds[self.trial] == fold]):
+                x = (self._features[samples] - fit.centre) @ fit.axes
+                y = self._read_targets(samples) - fit.means
+                for index, penalty in enumerate(penalties):
+                    predicted = (x / (fit.variances + penalty)) @ fit.covariances
+                    products[index] += np.vdot(predicted, y)
+                    squares[index] += np.vdot(predicted, predicted)
+        return float(penalties[np.argmax(products / np.sqrt(np.where(squares > 0, squares, 1)))])
+
+
+def _solve(sums: _Sums) -> _Fit:
+    centre, means = sums.x / sums.samples, sums.y / sums.samples
+    variances, axes = np.linalg.eigh((sums.xx / sums.samples - np.outer(centre, centre)).astype(np.float32))
+    covariances = axes.T @ (sums.xy / sums.samples - np.outer(centre, means)).astype(np.float32)
+    return _Fit(centre.astype(np.float32), means.astype(np.float32), variances.clip(0), axes, covariances)

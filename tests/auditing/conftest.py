@@ -1,0 +1,1 @@
+from tests.runs import cli, job  # noqa: F401
