@@ -43,7 +43,7 @@ if TYPE_CHECKING:  # These modules are imported where they are used, so that `pr
 
 # These are the keys of a job that can be changed for a trained model.
 SETTINGS = ("device", "precision", "threads", "memory.level", "memory.limit", "data.encoding", "data.size")
-DETECTION_SETTINGS = ("task.min_score", "task.max_overlap", "task.max_boxes")
+DETECTION_SETTINGS = ("task.min_score", "task.max_overlap", "task.max_boxes", "task.other_classes")
 DEFAULT_TOP = 3
 Inputs: TypeAlias = "Given | Iterable[Any] | Mapping[str, Any]"
 Thresholds: TypeAlias = "Mapping[str, float] | None"
@@ -292,7 +292,7 @@ def load(run: PathLike, overrides: Overrides = ()) -> Model:
 
     `overrides` may set the device, the precision, the threads and the memory. With `data.size`, a fully
     convolutional network runs at another size than the one that it was trained at. A detector also takes
-    `task.min_score`, `task.max_overlap` and `task.max_boxes`.
+    `task.min_score`, `task.max_overlap`, `task.max_boxes` and `task.other_classes`.
     """
     overrides = as_settings(overrides)
     for override in overrides:

@@ -12,6 +12,7 @@ from cnnctl.tasks.boxes import ANY_CLASS, Found, Objects, Role, measure_areas
 
 IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
 RECALLS = np.linspace(0, 1, 101)  # Precision is averaged over these recalls.
+MATCHED_AT_ONCE = 256  # Comparing only so many detections at a time bounds the memory for a crowded image.
 SCORED_PER_CLASS = 100  # COCO scores only this many detections of a class in an image.
 FALSE_ALARM, IGNORED = -1, -2  # These stand in for the index of the object that a detection has found.
 
@@ -30,16 +31,19 @@ def match_image(found: Found, truth: Objects) -> Matches:
     A detection takes the free object of its class that it overlaps most. If there is none, it is ignored if
     it overlaps a crowd or a difficult object, and is a false alarm otherwise.
     """
-    overlaps = _compute_overlaps(found, truth)
+    objects = np.empty((len(found.scores), len(IOU_THRESHOLDS)), np.int32)
     is_ordinary = truth.roles == Role.ordinary
-    best_ignored = overlaps[:, ~is_ordinary].max(axis=1, initial=0)
-    objects = np.where(best_ignored[:, None] >= IOU_THRESHOLDS, IGNORED, FALSE_ALARM).astype(np.int32)
+    pairs: list[tuple[int, int, float]] = []
+    for start in range(0, len(objects), MATCHED_AT_ONCE):
+        block = slice(start, start + MATCHED_AT_ONCE)
+        overlaps = _compute_overlaps(found.select(block), truth)
+        best_ignored = overlaps[:, ~is_ordinary].max(axis=1, initial=0)
+        objects[block] = np.where(best_ignored[:, None] >= IOU_THRESHOLDS, IGNORED, FALSE_ALARM)
+        rows, columns = np.nonzero((overlaps >= IOU_THRESHOLDS[0]) & is_ordinary)
+        pairs += zip((start + rows).tolist(), columns.tolist(), overlaps[rows, columns].tolist())
 
     # Few pairs overlap enough, so plain loops over those are faster than arrays of all pairs.
-    rows, columns = np.nonzero((overlaps >= IOU_THRESHOLDS[0]) & is_ordinary)
-    order = np.lexsort((-columns, -overlaps[rows, columns], rows))  # Of equal overlaps, the last one wins.
-    rows, columns = rows[order], columns[order]
-    pairs = list(zip(rows.tolist(), columns.tolist(), overlaps[rows, columns].tolist()))
+    pairs.sort(key=lambda pair: (pair[0], -pair[2], -pair[1]))  # Of equal overlaps, the last one wins.
     for level, threshold in enumerate(IOU_THRESHOLDS.tolist()):
         pairs = [pair for pair in pairs if pair[2] >= threshold]
         taken, last_row = set(), -1

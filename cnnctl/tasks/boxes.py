@@ -5,7 +5,7 @@ A box is x0, y0, x1, y1. The origin is the upright image's top left corner, and 
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
@@ -45,6 +45,9 @@ class GivenBoxes(NamedTuple):
         return self._replace(
             boxes=[box._replace(label=names.get(box.label, box.label)) for box in self.boxes]
         )
+
+    def keep(self, labels: Container[str]) -> GivenBoxes:
+        return self._replace(boxes=[box for box in self.boxes if box.label in labels])
 
 
 class BoxSet(NamedTuple):
@@ -109,7 +112,7 @@ class Found(NamedTuple):
         found = cls(boxes, answer[:, 4].astype(np.int32), answer[:, 5].astype(np.float64))
         return found.select(measure_areas(boxes) > 0)
 
-    def select(self, which: Array) -> Found:
+    def select(self, which: Array | slice) -> Found:
         return Found(self.boxes[which], self.classes[which], self.scores[which])
 
 

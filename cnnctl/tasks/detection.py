@@ -12,7 +12,8 @@ from pydantic import Field
 from cnnctl.errors import InputError
 from cnnctl.graph.tensor import Shape
 from cnnctl.layers.base import format_shape
-from cnnctl.tasks.annotations import Annotation, require_known
+from cnnctl.spec import describe_unknown
+from cnnctl.tasks.annotations import Annotation
 from cnnctl.tasks.arrays import Array, Indices
 from cnnctl.tasks.base import Names
 from cnnctl.tasks.box_metrics import FALSE_ALARM, compute_precisions, match_image
@@ -91,6 +92,9 @@ class Detection(ProbabilityTask):
     classes: Names = Field(
         (), description="The class names, in the order of the outputs. By default, the training data's."
     )
+    other_classes: Literal["refuse", "background"] = Field(
+        "refuse", description="What becomes of objects whose class is not in `classes`."
+    )
     min_score: float = Field(
         0.25, ge=0, le=1, description="Predictions keep the boxes that score above this. mAP ignores it."
     )
@@ -139,9 +143,15 @@ class Detection(ProbabilityTask):
         if given.numbered and not any(name.isdigit() for name in known):
             names = {str(index): name for index, name in enumerate(known)}
             given = given._replace(images=[image.rename(names) for image in given.images])
+        allowed = {*known, IGNORED_LABEL}
+        if self.other_classes == "background":
+            given = given._replace(images=[image.keep(allowed) for image in given.images])
         for image in given.images:
-            labels = (box.label for box in image.boxes if box.label != IGNORED_LABEL)
-            require_known(labels, known, image.origin)
+            if stray := next((box.label for box in image.boxes if box.label not in allowed), None):
+                raise InputError(
+                    f"{image.origin}: {describe_unknown('class', stray, known)} (rename it or, to do "
+                    "without such objects, set task.other_classes to background)"
+                )
         return given._replace(names=self.classes)
 
     def fit_scaling(self, y: Array, rows: Indices) -> Self:

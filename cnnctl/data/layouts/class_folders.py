@@ -11,7 +11,14 @@ from cnnctl.data.layouts.base import Confidence, DataLayout
 from cnnctl.data.layouts.mask_files import describe_unlabelled
 from cnnctl.data.layouts.pairing import find_pairing, measure_flatness
 from cnnctl.data.layouts.tree import Folder, Parts, Tree, join_names, take_evenly
-from cnnctl.data.layouts.words import CONTAINER_WORDS, DERIVED_WORDS, IMAGE_WORDS, MASK_WORDS, consists_of
+from cnnctl.data.layouts.words import (
+    CONTAINER_WORDS,
+    DERIVED_WORDS,
+    IMAGE_WORDS,
+    MASK_WORDS,
+    consists_of,
+    mentions,
+)
 from cnnctl.data.sources import Columns, Source
 from cnnctl.data.sources.base import make_source
 from cnnctl.data.sources.own_splits import keep_if_complete, names_a_split, parse_split, separate_split
@@ -170,7 +177,8 @@ def _judge_names(classes: dict[str, list[Folder]]) -> Confidence:
             return Confidence.doubtful
     # Folders such as patient1 and patient2 may be classes, but any labels beside them are more likely.
     is_numbered = len({re.sub(r"\d+", "", name) for name in classes}) == 1
-    return Confidence.fair if is_numbered else Confidence.good
+    are_containers = all(mentions(name, CONTAINER_WORDS) for name in classes)  # as in raw_data and voc_data
+    return Confidence.fair if is_numbered or are_containers else Confidence.good
 
 
 def _has_image_folder(names: Collection[str]) -> bool:

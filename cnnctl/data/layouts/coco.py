@@ -13,6 +13,7 @@ import numpy as np
 from cnnctl.data.layouts.base import Confidence, DataLayout, assign_splits
 from cnnctl.data.layouts.finder import get_finder
 from cnnctl.data.layouts.json_files import explain_structure, mentions_key, read_json
+from cnnctl.data.layouts.sidecars import describe_left_out
 from cnnctl.data.layouts.tree import Tree
 from cnnctl.data.samples import Array
 from cnnctl.data.sources import Columns, Source
@@ -55,8 +56,11 @@ class Coco(DataLayout):
             return None
         path = min(documents, key=lambda path: get_finder(tree).find_split(path) != "train")
         with explain_structure(path, "COCO"):
-            has_outlines = any(each.get("segmentation") for each in documents[path]["annotations"])
-        has_outlines = has_outlines and columns.hints.task != "detection"
+            outlined = [bool(each.get("segmentation")) for each in documents[path]["annotations"]]
+        # A set of boxes often has a few polygons too.
+        task = columns.hints.task
+        has_outlines = any(outlined) if task == "segmentation" else 2 * sum(outlined) >= len(outlined)
+        has_outlines = has_outlines and task != "detection"
         return cls(
             tree=tree,
             reason=f"{tree.describe(path)} has COCO {'polygons or run lengths' if has_outlines else 'boxes'}",
@@ -80,7 +84,10 @@ class Coco(DataLayout):
             raise InputError(f"{next(iter(files))}: lists no images.")
         used = {name for picture in pictures for name, _ in picture.objects}
         if self.targets == "boxes":
-            source = make_box_source(self.tree.path, boxes, (name for name in categories if name in used))
+            notes = describe_left_out(self.tree, boxes, "entry in a COCO")
+            source = make_box_source(
+                self.tree.path, boxes, (name for name in categories if name in used), notes
+            )
             split_of = {picture.path: split for picture, split in zip(pictures, splits)}
             return replace(source, given_splits=keep_if_complete([split_of[path] for path in boxes]))
         legend, values = number_classes((name for name in categories if name in used), self.tree.path)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 import re
 import unicodedata
+from collections.abc import Hashable
 from functools import cached_property
 from pathlib import Path
 
 from cnnctl.data.layouts.pairing import find_pairing
-from cnnctl.data.layouts.tree import Folder, Tree
+from cnnctl.data.layouts.tree import Folder, Parts, Tree
 from cnnctl.data.layouts.words import IMAGE_WORDS, MASK_WORDS, mentions
 from cnnctl.data.sources import Hints
 from cnnctl.data.sources.own_splits import find_split
@@ -48,11 +49,15 @@ class ImageFinder:
         *parts, name = unicodedata.normalize("NFC", entry).replace("\\", "/").split("/")
         stem = name.rpartition(".")[0] if names_an_image(name) else name
         found = self._by_stem.get(stem) or self._by_number.get(_simplify_number(stem), [])
+        is_sidecar = unicodedata.normalize("NFC", listing.stem) == stem
+        if len(found) > 1 and parts:
+            found = self._namesakes.get((stem, parts[-1]), found)
+        elif len(found) > 1 and is_sidecar:
+            found = self._find_parallel(stem, folder) or found
         # If the entry's folder is there, a namesake elsewhere is wrong.
         if parts and parts[-1] in self._folder_names:
             found = [(own, file) for own, file in found if own.name == parts[-1]]
         # A file of labels that is named after its image, such as train_1.txt, is in its folder's split.
-        is_sidecar = unicodedata.normalize("NFC", listing.stem) == stem
         split = self.find_split(listing.with_name("_") if is_sidecar else listing)
         if split == "train" and self._has_non_test_images:  # Test images may have the same numbers.
             found = [(own, file) for own, file in found if own.split != "test"]
@@ -71,6 +76,34 @@ class ImageFinder:
             root = self._tree.path if self._tree.folders else listing.parent.parent
             self._splits[listing] = find_split((*listing.parent.relative_to(root).parts, listing.stem))
         return self._splits[listing]
+
+    def _find_parallel(self, stem: str, folder: str) -> list[tuple[Folder, str]]:
+        """Return the namesakes in a folder of labels, or else in those whose paths differ by one name.
+
+        The frames of videos repeat their names: labels/video1/1.txt belongs to images/video1/1.jpg.
+        """
+        if (own := self._by_prefix.get(folder + os.sep)) is None:
+            return []
+        for places in ([own.parts], _list_patterns(own.parts)):
+            found = [each for place in places for each in self._namesakes.get((stem, place), ())]
+            if found := [(other, file) for other, file in found if _may_hold_photos(other, own.split)]:
+                return found
+        return []
+
+    @cached_property
+    def _by_prefix(self) -> dict[str, Folder]:
+        return {folder.prefix: folder for folder in self._tree.folders.values()}
+
+    @cached_property
+    def _namesakes(self) -> dict[tuple[str, Hashable], list[tuple[Folder, str]]]:
+        """Index the files that share a stem by their folder: by its path, its patterns and its own name."""
+        index: dict[tuple[str, Hashable], list[tuple[Folder, str]]] = {}
+        places = {own: [own.parts, *_list_patterns(own.parts), *own.parts[-1:]] for own in self._folders}
+        for stem, files in self._by_stem.items():
+            for folder, name in files if len(files) > 1 else ():
+                for place in places[folder]:
+                    index.setdefault((stem, place), []).append((folder, name))
+        return index
 
     @cached_property
     def _searched(self) -> Tree:
@@ -121,6 +154,15 @@ class ImageFinder:
             if stem.isdigit():
                 index.setdefault(_simplify_number(stem), []).extend(files)
         return index
+
+
+def _list_patterns(parts: Parts) -> list[Parts]:
+    """Return the path with each of its names left blank in turn."""
+    return [(*parts[:at], "", *parts[at + 1 :]) for at in range(len(parts))]
+
+
+def _may_hold_photos(folder: Folder, split: str | None) -> bool:
+    return folder.split == split and not folder.is_named_for_masks and not folder.is_derived
 
 
 def _simplify_number(text: str) -> str:

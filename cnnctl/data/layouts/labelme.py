@@ -15,7 +15,7 @@ import numpy as np
 from cnnctl.data.layouts.base import Confidence, DataLayout, Targets
 from cnnctl.data.layouts.finder import get_finder
 from cnnctl.data.layouts.json_files import explain_structure, mentions_key, read_json
-from cnnctl.data.layouts.sidecars import describe_left_out, find_sidecars
+from cnnctl.data.layouts.sidecars import describe_left_out, describe_orphans, find_sidecars
 from cnnctl.data.layouts.tree import Tree, take_evenly
 from cnnctl.data.samples import Array
 from cnnctl.data.sources import Columns, Source
@@ -72,6 +72,9 @@ class LabelMe(DataLayout):
         documents = [_read_document(Path(path)) for path in self.paths]
         images = [self._find_image(document) for document in documents]
         origin, notes = str(self.tree.path), describe_left_out(self.tree, set(images), "LabelMe")
+        notes += describe_orphans(
+            self.tree, ".json", {*self.paths}, lambda path: mentions_key(path, "shapes")
+        )
         if self.targets == "boxes":
             source = make_box_source(origin, _collect_boxes(images, documents), notes=notes)
         elif self.targets == "labels":

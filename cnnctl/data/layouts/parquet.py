@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from cnnctl.data.layouts.base import DataLayout
-from cnnctl.data.layouts.box_lists import CLASS_KEYS
+from cnnctl.data.layouts.box_cells import CLASS_KEYS
 from cnnctl.data.layouts.finder import PHOTO_WORDS, get_finder
 from cnnctl.data.layouts.list_files import format_cell, make_table
 from cnnctl.data.layouts.lists import read_lists

@@ -38,11 +38,12 @@ TARGETS_OF_TASK: dict[str, Targets] = {"segmentation": "masks", "detection": "bo
 class Recognition:
     layout: DataLayout
     is_only_fit: bool  # If others fit too, a job should name its layout.
+    notes: Sequence[str] = ()
 
     def read(self, columns: Columns) -> Source:
         with _explain_os_errors(self.layout.tree.path):
             source = apply_split_lists(self.layout.read(columns), self.layout.tree, self.layout.targets)
-            return _name_columns(source, columns)
+            return _name_columns(replace(source, notes=[*source.notes, *self.notes]), columns)
 
 
 def read_source(location: str | Path, columns: Columns, held_out: bool = False) -> Source:
@@ -60,7 +61,11 @@ def recognise(path: Path, columns: Columns) -> Recognition:
         _require_existing(path)
         tree = _open_tree(path)
         fits = _detect_layouts(tree, columns)
-    return Recognition(_choose_layout(tree, fits, columns), len(fits) == 1)
+    chosen = _choose_layout(tree, fits, columns)
+    is_settled = not columns.hints.is_guess or columns.hints.task or chosen.targets == "boxes"
+    boxes = [] if is_settled else [layout for layout in fits if layout.targets == "boxes"]
+    notes = [f"{path}: {layout.reason}. To find objects, give init --task detection." for layout in boxes[:1]]
+    return Recognition(chosen, len(fits) == 1, notes)
 
 
 def find_paired_masks(path: Path, hints: Hints) -> set[str]:

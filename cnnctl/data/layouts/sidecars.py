@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Sized
+import unicodedata
+from collections.abc import Callable, Collection, Iterable, Sized
 from pathlib import Path
 
 from cnnctl.data.layouts.finder import get_finder
-from cnnctl.data.layouts.tree import Tree
+from cnnctl.data.layouts.tree import Tree, join_names
 from cnnctl.data.sources.own_splits import keep_if_complete
 from cnnctl.errors import InputError
 
@@ -19,8 +20,27 @@ def find_sidecars(tree: Tree, suffix: str) -> list[str]:
     files = tree.find_files(suffix)
     if not files:
         return []
-    stems = {os.path.splitext(name)[0] for folder in tree.image_folders for name in folder.images}  # noqa: PTH122
-    return [folder.prefix + name for folder, name in files if name[: -len(suffix)] in stems]
+    stems = {_get_stem(name) for folder in tree.image_folders for name in folder.images}
+    return [folder.prefix + name for folder, name in files if _get_stem(name) in stems]
+
+
+def describe_orphans(
+    tree: Tree, suffix: str, used: Collection[str], holds_labels: Callable[[Path], bool]
+) -> list[str]:
+    """Name the files of labels that lie beside those in `used`, but that no image is read with."""
+    prefixes = {path[: path.rfind(os.sep) + 1] for path in used}
+    paths = (folder.prefix + name for folder, name in tree.find_files(suffix) if folder.prefix in prefixes)
+    orphans = [tree.describe(path) for path in paths if path not in used and holds_labels(Path(path))]
+    if not orphans:
+        return []
+    return [
+        f"{tree.path}: left out {len(orphans):,} file(s) of labels without an image: {join_names(orphans)}."
+    ]
+
+
+def _get_stem(name: str) -> str:
+    """A Mac may spell the accents in a file's name in another Unicode form than in its partner's."""
+    return unicodedata.normalize("NFC", os.path.splitext(name)[0])  # noqa: PTH122 - Path is slow
 
 
 def pair_with_images(tree: Tree, paths: Iterable[Path]) -> dict[str, Path]:

@@ -13,6 +13,7 @@ from cnnctl.data.layouts.json_files import explain_structure
 from cnnctl.data.layouts.sidecars import (
     SAMPLED_FILES,
     describe_left_out,
+    describe_orphans,
     find_sidecars,
     find_splits,
     pair_with_images,
@@ -38,9 +39,7 @@ class VocBoxes(DataLayout):
         paths = [Path(path) for path in find_sidecars(tree, ".xml")]
         # Most images may be backgrounds, so a job that wants boxes looks at every file.
         for path in paths if columns.hints.task == "detection" else take_evenly(paths, SAMPLED_FILES):
-            with path.open("rb") as file:
-                start = file.read(SAMPLED_BYTES)
-            if b"<bndbox>" in start.replace(b"\0", b""):  # UTF-16 has a zero byte beside each letter.
+            if _has_boxes(path):
                 reason = f"its images have Pascal VOC boxes, such as {tree.describe(path)}"
                 return cls(tree=tree, reason=reason, targets="boxes", confidence=Confidence.fair, paths=paths)
         return None
@@ -48,8 +47,17 @@ class VocBoxes(DataLayout):
     def read(self, columns: Columns) -> Source:
         files = pair_with_images(self.tree, self.paths)
         images = {image: _read_file(path) for image, path in files.items()}
-        source = make_box_source(self.tree.path, images, notes=describe_left_out(self.tree, files, "XML"))
+        notes = describe_left_out(self.tree, files, "XML")
+        notes += describe_orphans(self.tree, ".xml", {*map(str, self.paths)}, _has_boxes)
+        source = make_box_source(self.tree.path, images, notes=notes)
         return replace(source, given_splits=find_splits(self.tree, files.values()))
+
+
+def _has_boxes(path: Path) -> bool:
+    with path.open("rb") as file:
+        return b"<bndbox>" in file.read(SAMPLED_BYTES).replace(
+            b"\0", b""
+        )  # UTF-16 has zeros between letters.
 
 
 def _read_file(path: Path) -> GivenBoxes:

@@ -17,19 +17,21 @@ from cnnctl.data.layouts.legends import find_legends
 from cnnctl.data.layouts.sidecars import (
     SAMPLED_FILES,
     describe_left_out,
+    describe_orphans,
     find_sidecars,
     find_splits,
     pair_with_images,
 )
 from cnnctl.data.layouts.tree import Tree, take_evenly
 from cnnctl.data.layouts.yolo_config import YoloConfig, find_config, locate_labels
+from cnnctl.data.layouts.yolo_names import ClassNames
 from cnnctl.data.limits import MAX_LIST_BYTES
 from cnnctl.data.samples import Array
 from cnnctl.data.sources import Columns, Source
 from cnnctl.data.sources.base import make_source
 from cnnctl.data.sources.boxes import make_box, make_box_source
 from cnnctl.data.sources.drawn_masks import DrawnMasks, number_classes, read_image_size
-from cnnctl.data.sources.own_splits import keep_if_complete
+from cnnctl.data.sources.own_splits import keep_if_complete, parse_split
 from cnnctl.data.sources.paths import names_an_image
 from cnnctl.errors import InputError
 from cnnctl.tasks.boxes import GivenBoxes, enclose_points
@@ -49,16 +51,14 @@ class Yolo(DataLayout):
     @classmethod
     def detect(cls, tree: Tree, columns: Columns) -> Self | None:
         if not tree.folders:
-            is_config = (config := find_config(tree)) and "train" in config.settings
+            is_config = (config := find_config(tree)) and "train" in map(parse_split, config.settings)
             return (
                 cls(tree=tree, reason="it is YOLO's data.yaml", targets="boxes", paths=())
                 if is_config
                 else None
             )
         paths = [Path(path) for path in find_sidecars(tree, ".txt")]
-        filled = [
-            path for path in paths if path.is_file() and path.stat().st_size
-        ]  # Backgrounds tell nothing.
+        filled = [path for path in paths if path.is_file() and path.stat().st_size]  # These have objects.
         sample = {path: _read_lines(path) for path in take_evenly(filled, SAMPLED_FILES)}
         sample = {path: lines for path, lines in sample.items() if lines and LINE.fullmatch(lines[0])}
         if not sample:
@@ -83,24 +83,22 @@ class Yolo(DataLayout):
     def _read_boxes(self) -> Source:
         config = find_config(self.tree)
         files, splits = self._follow_config(config) or self._follow_folders()
-        rows = {image: _read_rows(path, config) if path else [] for image, path in files.items()}
-        names = _name_boxes(self.tree, config, {files[image]: own for image, own in rows.items()})
-        images = {}
-        for image, own in rows.items():
-            boxes = [make_box(names.get(number) or str(number), corners) for number, corners in own]
-            images[image] = GivenBoxes(str(files[image] or image), boxes, is_relative=True)
+        names, images = ClassNames(self.tree, config), {}
+        for image, path in files.items():
+            rows = _read_rows(path, config) if path else []
+            own = names.look_up(str(path), [number for number, _ in rows]) if path else {}
+            boxes = [make_box(own[number] or str(number), corners) for number, corners in rows]
+            images[image] = GivenBoxes(str(path or image), boxes, is_relative=True)
         origin = self.tree.path if self.tree.folders else self.tree.path.parent
         notes = describe_left_out(self.tree, files, "label")
+        notes += describe_orphans(self.tree, ".txt", {*map(str, [*self.paths, *files.values()])}, _has_labels)
         if count := sum(path is None for path in files.values()):
             notes.append(
                 f"{origin}: {count:,} image(s) have no label file. As in YOLO, they are backgrounds."
             )
-        if not names:
-            numbers = sorted({number for own in rows.values() for number, _ in own})
-            source = make_box_source(origin, images, map(str, numbers), notes, numbered=True)
-        else:
-            source = make_box_source(origin, images, (names[number] for number in sorted(names)), notes)
-        return replace(source, given_splits=splits)
+        listed = names.list_all()
+        classes = listed or sorted({box.label for given in images.values() for box in given.boxes}, key=int)
+        return replace(make_box_source(origin, images, classes, notes, not listed), given_splits=splits)
 
     def _follow_config(self, config: YoloConfig | None) -> Labelled | None:
         """Take the images that data.yaml lists. If its paths are stale, the folders decide instead."""
@@ -142,6 +140,10 @@ class Yolo(DataLayout):
         return replace(source, given_splits=find_splits(self.tree, paths))
 
 
+def _has_labels(path: Path) -> bool:
+    return any(map(LINE.fullmatch, _read_lines(path)[:1]))
+
+
 def _read_lines(path: Path) -> list[str]:
     if not path.is_file() or path.stat().st_size > MAX_LIST_BYTES:
         return []
@@ -168,22 +170,6 @@ def _read_rows(path: Path, config: YoloConfig | None) -> list[Row]:
                 f"{path}: expected a class's number and then a box or a polygon, not {line[:40]!r}."
             ) from None
     return rows
-
-
-def _name_boxes(
-    tree: Tree, config: YoloConfig | None, rows: Mapping[Path | None, list[Row]]
-) -> Mapping[int, str]:
-    """Return all names of data.yaml or classes.txt by their numbers, or none if there is no such file."""
-    legends = [config.names] if config else _list_legends(tree)
-    numbers = {number: path for path, own in rows.items() for number, _ in own}
-    names = max(legends, key=lambda names: names.keys() >= numbers.keys(), default={})
-    if names and (strays := numbers.keys() - names.keys()):
-        legend = config.path if config else "the list of classes"
-        raise InputError(
-            f"{numbers[min(strays)]}: has the class {min(strays)}, but {legend} names "
-            f" only {min(names)} to {max(names)}. Classes count from 0. Correct one or the other."
-        )
-    return names
 
 
 def _list_legends(tree: Tree) -> list[dict[int, str]]:

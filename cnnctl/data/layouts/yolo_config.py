@@ -11,6 +11,7 @@ from typing import Any
 from cnnctl.data.layouts.legends import OPENED_FILES, parse_config
 from cnnctl.data.layouts.tree import Tree
 from cnnctl.data.sources.folders import list_images
+from cnnctl.data.sources.own_splits import parse_split
 from cnnctl.data.sources.paths import names_an_image
 from cnnctl.errors import InputError
 
@@ -25,8 +26,7 @@ class YoloConfig:
         """Return the split of each image. One that is listed twice is held out, unless all of them are."""
         splits: dict[str, str] = {}
         for split in ("train", "val", "test"):
-            given = self.settings.get(split) or []
-            entries = [str(entry) for entry in (given if isinstance(given, list) else [given])]
+            entries = self._list_entries(split)
             places = [self._locate(entry, self.path.parent) for entry in entries]
             if None in places and split != "test":  # Exports name a test split even if they have none.
                 raise InputError(
@@ -36,6 +36,11 @@ class YoloConfig:
             if set(images) != {image for image, own in splits.items() if own == "train"}:
                 splits |= dict.fromkeys(images, split)
         return splits
+
+    def _list_entries(self, split: str) -> list[str]:
+        """CVAT names the keys after a project's subsets, such as Train and Validation."""
+        values = [value or [] for key, value in self.settings.items() if parse_split(key) == split]
+        return [str(entry) for value in values for entry in (value if isinstance(value, list) else [value])]
 
     def _list_place(self, place: Path) -> list[str]:
         """A place is a folder, or a text file that lists images."""

@@ -16,6 +16,7 @@ NON_IMAGE_SUFFIXES = (
     ".md", ".rst", ".pdf", ".html", ".docx", ".xls", ".xlsx", ".parquet", ".mat", ".log", ".cache", ".db",
     ".py", ".ipynb", ".sh", ".m", ".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z", ".rar", ".npz",
     ".safetensors", ".onnx", ".pt", ".pth", ".xmp", ".aae", ".tfw", ".url", ":zone.identifier",
+    ".labels", ".data",
 )  # fmt: skip
 NON_IMAGE_NAMES = {"readme", "license", "licence", "copying", "notice", "citation", "dicomdir", "makefile"}
 

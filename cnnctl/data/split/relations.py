@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 
@@ -11,7 +12,7 @@ import numpy as np
 from cnnctl.backends.kernel_cache import read_or_build
 from cnnctl.data.ragged import is_ragged
 from cnnctl.data.samples import Array, Indices, Samples
-from cnnctl.data.split.components import has_repeats
+from cnnctl.data.split.components import has_repeats, link_samples
 from cnnctl.data.split.equal_rows import find_chance_repeats
 from cnnctl.data.split.near_copies import LENGTH, describe_images, group_near_copies
 from cnnctl.data.split.record import find_image_inputs
@@ -19,6 +20,8 @@ from cnnctl.data.split.record import find_image_inputs
 SEARCH_VERSION = 1  # of the search for near-copies, whose results are cached
 BLOCK_BYTES = 2**18  # of images that are described at a time, which keeps them in the processor's cache
 FEW_REPEATS = 0.01  # of a table's rows: so few may all count as copies, as that cannot move a score
+# Roboflow names each augmented copy of cat.jpg like cat_jpg.rf.HASH.jpg.
+AUGMENTED_COPY = re.compile(r"\.rf\.[0-9A-Za-z]{16,}\.\w+\Z")
 
 
 class Relations:
@@ -44,7 +47,10 @@ class Relations:
         content = (self._digests, self.copies, self._classes)
         key = hashlib.sha256(b"".join(array.tobytes() for array in content)).hexdigest()
         labels = read_or_build(f"near-copies {SEARCH_VERSION} {self._fraction} {key}", self._search)
-        return np.frombuffer(labels, np.int32).astype(int).reshape(self.copies.shape)
+        similar = np.frombuffer(labels, np.int32).astype(int).reshape(self.copies.shape)
+        if len(self._images) == 1 and has_repeats(originals := self._label_originals()):
+            return link_samples(similar, originals)[:, None]
+        return similar
 
     def name(self, sample: int) -> str:
         """Give the file or line of a sample."""
@@ -67,6 +73,16 @@ class Relations:
             # An image on most rows is a template or stands for a missing one, and identifies nothing.
             labels = np.where(counts[inverse] > len(self._digests) / 2, np.arange(len(labels)), labels)
         return labels.reshape(self._digests.shape)
+
+    def _label_originals(self) -> Array:
+        """Give one label to the files in a folder whose names show that they were made from one image."""
+        labels, first = np.arange(self._starts[-1]), dict[str, int]()
+        for source, start in zip(self._sources, self._starts.tolist()):
+            for sample, row in enumerate(source.rows.tolist() if source.paths else (), start):
+                if match := AUGMENTED_COPY.search(path := source.name(row)):
+                    labels[sample] = first.setdefault(path[: match.start()], sample)
+        # If most files share a name, it is one such as image.jpg, which identifies nothing.
+        return np.where(np.bincount(labels)[labels] > len(labels) / 2, np.arange(len(labels)), labels)
 
     def _label_rows(self) -> Array:
         """Label each copied row with the place where it first occurs, and each other row with its own."""

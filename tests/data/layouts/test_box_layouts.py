@@ -210,6 +210,7 @@ def test_faulty_boxes_are_named(save):
         ({"a.xml": format_voc([("cat", 90, 90, 99, 99)])}, "1 of 1 boxes are empty or do not fit"),
         ({"a.xml": format_voc(OBJECTS["b"], size=(30, 30))}, "a.xml: its boxes are for an image 30 wide"),
         ({"a.xml": format_voc(OBJECTS["b"])[:-5]}, "a.xml: not valid XML"),
+        ({"b.csv": "image,label,x,y,w,h\na.png,cat,.4,.4,.1,.1"}, "a box's centre or its corner"),
         ({"b.csv": "image,label,xmin,ymin,xmax,ymax\na.png,,1,1,5,5"}, "line 2: an object has no class"),
     ],
 )
