@@ -55,6 +55,8 @@ class Graph:
         self.ops: list[Op] = []
         self.rules: list[GradientRule] = []
         self.layer = ""
+        self.parts: dict[Tensor, Sequence[Tensor]] = {}  # These are the inputs of each concatenation.
+        self.batch_moments: dict[Tensor, tuple[Tensor, Tensor]] = {}  # See `compute_batch_moments`.
 
     @contextlib.contextmanager
     def within(self, layer: str) -> Iterator[None]:

@@ -13,15 +13,15 @@ from cnnctl.graph.tensor import Tensor
 
 def list_starts(parts: Sequence[Tensor]) -> list[int]:
     """Return the channel of the concatenation at which each part begins."""
-    return list(accumulate((part.shape[3] for part in parts[:-1]), initial=0))
+    return list(accumulate((part.shape[-1] for part in parts[:-1]), initial=0))
 
 
 def concatenate(parts: Sequence[Tensor]) -> Expr:
     """Return the formula of the concatenation at the current position."""
-    n, h, w, c = indices((*parts[0].shape[:3], sum(part.shape[3] for part in parts)))
+    *pixel, c = indices((*parts[0].shape[:-1], sum(part.shape[-1] for part in parts)))
     starts = list_starts(parts)
     # Every part is read, so the channel is clamped to stay inside each of them.
-    result, *others = (x.at(n, h, w, clamp(c - start, 0, x.shape[3] - 1)) for x, start in zip(parts, starts))
+    result, *others = (x.at(*pixel, clamp(c - start, 0, x.shape[-1] - 1)) for x, start in zip(parts, starts))
     for value, start in zip(others, starts[1:]):
         result = where(c < start, result, value)
     return result

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from cnnctl.graph.builder import Graph
+from cnnctl.graph.concatenation import concatenate, list_starts
 from cnnctl.graph.dtypes import DType
 from cnnctl.graph.expr import Expr, Value, const, indices
 from cnnctl.graph.maths import maximum, where
@@ -57,6 +59,33 @@ def compute_moments(graph: Graph, x: Tensor, to: Shape, rows: Tensor | None = No
 
     graph.differentiate_as([x], [mean, variance], backward)
     return mean, variance
+
+
+def compute_batch_moments(graph: Graph, x: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Record the mean and the biased variance of each channel of `x`, unless the graph has them already.
+
+    The moments of a concatenation are those of its parts, side by side. So a DenseNet sums each channel only
+    once, however many batch norms read it, and it applies the gradients of those sums only once as well.
+    """
+
+    def reuse_or_compute(x: Tensor) -> tuple[Tensor, Tensor]:
+        if x not in graph.batch_moments:
+            graph.batch_moments[x] = compute_moments(graph, x, x.shape[3:], rows)
+        return graph.batch_moments[x]
+
+    if x in graph.parts and x not in graph.batch_moments:
+        means, variances = zip(*map(reuse_or_compute, graph.parts[x]))
+        graph.batch_moments[x] = _concatenate_vectors(graph, means), _concatenate_vectors(graph, variances)
+    return reuse_or_compute(x)
+
+
+def _concatenate_vectors(graph: Graph, parts: Sequence[Tensor]) -> Tensor:
+    shape = (sum(part.size for part in parts),)
+    # Fusion does not look through a view. It would otherwise nest the formulas of a whole block of layers.
+    whole = graph.compute(shape, lambda _: concatenate(parts)).view(shape)
+    ranges = [(part.shape, start) for part, start in zip(parts, list_starts(parts))]
+    graph.differentiate_as(parts, [whole], lambda gradient: [gradient.view(*each) for each in ranges])
+    return whole
 
 
 def _count_values(x: Tensor, to: Shape, rows: Tensor | None, dtype: DType) -> tuple[Expr, Expr]:

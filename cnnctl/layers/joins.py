@@ -111,4 +111,5 @@ class Concat(Join):
         shape = (*inputs[0].shape[:3], sum(x.shape[3] for x in inputs))
         y = net.graph.compute(shape, lambda *_: concatenate(inputs), inputs[0].dtype)
         net.graph.differentiate_as(inputs, [y], split_gradient)
+        net.graph.parts[y] = inputs
         return y

@@ -10,7 +10,7 @@ from cnnctl.graph.builder import Graph
 from cnnctl.graph.collectives import sync_moments
 from cnnctl.graph.expr import Expr, const
 from cnnctl.graph.maths import clamp, exp, log, maximum, sqrt, where
-from cnnctl.graph.moments import compute_moments
+from cnnctl.graph.moments import compute_batch_moments, compute_moments
 from cnnctl.graph.tensor import Shape, Tensor
 from cnnctl.layers.base import Builder, ChannelCount, Layer, Learned, Misfit, Role
 from cnnctl.layers.initializers import ONES, ZEROS, Constant
@@ -66,7 +66,7 @@ class BatchNorm(Norm):
         running_var = net.statistic(self, "running_var", channels, ONES)
         mean, variance = running_mean, running_var
         if net.training and net.get_owner(self).is_trainable:
-            mean, variance = compute_moments(graph, x, (channels,), net.batch.valid)
+            mean, variance = compute_batch_moments(graph, x, net.batch.valid)
             mean, variance = sync_moments(graph, net.batch, mean, variance)
             count = net.batch.normalised_rows.to(mean.dtype) * (height * width)
             unbiased = variance.over(variance.shape) * (count / maximum(count - 1, 1))

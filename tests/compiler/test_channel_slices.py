@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from cnnctl.graph.concatenation import is_concatenation
+from cnnctl.graph.dtypes import DType
 from cnnctl.graph.ops import Map
 from cnnctl.job import parse_job
 from tests.synthetic import build_step, random_data, synthetic_trainer
@@ -49,6 +50,16 @@ def test_a_dense_block_has_one_buffer_and_no_copies(is_nested):
         (16, 5, 21),
     ]
     assert len({x.root for x in slices}) == 1
+
+
+@pytest.mark.parametrize("is_nested", [True, False])
+def test_a_dense_block_sums_each_channel_once_for_all_its_batch_norms(is_nested):
+    job = parse_job(
+        {"device": "cpu", "data": {"train": "unread"}, "model": {"layers": dense_block(is_nested)}}
+    )
+    stores = [store for op in build_step(job, DATA)[0].program.ops for store in op.stores]
+    totals = [store.target.size for store in stores if store.reduce and store.target.dtype is DType.float64]
+    assert totals == [6, 6, 5, 5, 5, 5, 5, 5]
 
 
 def train(layers, device, level):

@@ -63,6 +63,15 @@ CASES = {name: [name] for name in [*PLAIN.split(), "max_pool", "avg_pool", "glob
     "residual projected": one("residual", layers=[conv(stride=2)], shortcut=[conv(kernel=1, stride=2)]),
     "add": [conv("a"), conv("b"), {"type": "add", "from": ["a", "b", "input"]}],
     "multiply": ["global_avg_pool", conv("gate", kernel=1), {"type": "multiply", "from": ["gate", "input"]}],
+    "batch norms that share the moments of concatenated parts": [
+        *one("batch_norm", name="a"),
+        conv("b"),
+        {"type": "concat", "name": "c", "from": ["input", "b", "b"]},
+        "batch_norm",
+        conv("d"),
+        {"type": "concat", "from": ["c", "d", "a"]},
+        "batch_norm",
+    ],
     "concat": [
         conv("a", 3),
         conv("b", 1, **{"from": "input"}),

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from cnnctl.graph.dtypes import DType
-from cnnctl.graph.expr import Expr, walk
+from cnnctl.graph.expr import Expr, indices, list_loads
 from cnnctl.graph.maths import minimum
 from cnnctl.graph.ops import Pair
 from cnnctl.graph.tensor import Shape, Tensor, flat_offset
@@ -75,6 +75,13 @@ class Prefetcher:
 
 
 def find_feature_maps(formulas: Sequence[Expr], shape: Shape) -> list[Tensor]:
-    """Return the tensors of this shape that the formulas read. Smaller ones, such as biases, are left out."""
-    loaded = dict.fromkeys(expr.attr for expr in walk(formulas) if expr.op == "load")
-    return [tensor for tensor in loaded if tensor.shape == shape]
+    """Return the tensors of this shape that the formulas read, and wider ones whose first channels they read.
+
+    Smaller ones, such as biases, are left out.
+    """
+
+    def is_feature_map(load: Expr) -> bool:
+        is_wider = load.attr.shape[:-1] == shape[:-1] and load.args == indices(shape)
+        return is_wider or load.attr.shape == shape
+
+    return list(dict.fromkeys(load.attr for load in list_loads(formulas) if is_feature_map(load)))
