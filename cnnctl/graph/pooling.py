@@ -56,6 +56,15 @@ class Window:
                 *_clamp_position(window * self.stride + tap - self.padding, self.size),
             )
 
+    def list_clamped_inputs(self, window: Expr) -> Iterator[Tap]:
+        """Like `list_inputs`, but the nearest element and its tap stand in for each element of padding.
+
+        That element is in the window too, so a maximum stays the same, and needs no mask.
+        """
+        for tap, position, exists in self.list_inputs(window):
+            nearest = position + self.padding - window * self.stride
+            yield (tap if exists.is_const(True) else nearest), position, exists
+
     def list_outputs(self, element: Expr) -> Iterator[Tap]:
         """Yield the windows that may read one input element."""
         last, phase = (element + self.padding) // self.stride, (element + self.padding) % self.stride
@@ -91,12 +100,12 @@ def _sum_valid(terms: Iterator[tuple[Expr, Expr]]) -> Expr:
 
 def _max_pool(graph: Graph, x: Tensor, windows: Windows) -> Tensor:
     shape, taps = _compute_pooled_shape(x, windows), windows[0].kernel * windows[1].kernel
-    (best_tap, position, exists), *others = list_taps(windows, Window.list_inputs, shape)
-    best = where(exists, x.at(*position), -math.inf)
-    for tap, position, exists in others:
+    (best_tap, position, _), *others = list_taps(windows, Window.list_clamped_inputs, shape)
+    best = x.at(*position)
+    for tap, position, _ in others:
         value = x.at(*position)
         # As in PyTorch, the first of several equal values wins, and a NaN beats every number.
-        better = exists & ((value > best) | ~value.equals(value))
+        better = ~(value <= best) & best.equals(best)
         best, best_tap = where(better, value, best), where(better, tap, best_tap)
     y = graph.tensor(shape, x.dtype)
     argmax = graph.tensor(shape, DType.uint8 if taps <= 256 else DType.int32)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from cnnctl.graph.dtypes import DType
 from cnnctl.graph.expr import Expr, Value, as_index, const, evaluate_at, node, rebuild, rewrite, walk, where
@@ -14,10 +14,15 @@ from cnnctl.kernels.vectors import reduce_lanes
 
 
 class Arguments:
-    """Declares tensors as a kernel's arguments, in order, and generates their loads and stores."""
+    """Declares tensors as a kernel's arguments, in order, and generates their loads and stores.
 
-    def __init__(self, kernel: Kernel, tensors: Sequence[Tensor]) -> None:
-        self.kernel = kernel
+    If a formula loads a vector from a tensor in `lookahead`, it also prefetches so many elements further on.
+    """
+
+    def __init__(
+        self, kernel: Kernel, tensors: Sequence[Tensor], lookahead: Mapping[Tensor, int] | None = None
+    ) -> None:
+        self.kernel, self.lookahead = kernel, lookahead or {}
         self._starts = {tensor: kernel.array("argument", tensor.dtype, tensor.span) for tensor in tensors}
 
     def __getitem__(self, tensor: Tensor) -> Pointer:
@@ -82,17 +87,20 @@ class _Vectorizer:
 
     def _load(self, tensor: Tensor, offset: Expr) -> Expr:
         """Load an element for every lane: as one scalar, as one contiguous vector, or else by a gather."""
+        k = self.arguments.kernel
 
-        def read(lane: int, lanes: int) -> Expr:
+        def locate(lane: int) -> Pointer:
             lane_offset = rewrite([offset], lambda e: as_index(lane) if e is self.lane else e)
-            return self.arguments.kernel.load(self.arguments[tensor] + self.vectorize(lane_offset)[0], lanes)
+            return self.arguments[tensor] + self.vectorize(lane_offset)[0]
 
         stride = _find_stride(offset, self.lane)
         if stride == 0:
-            return read(0, 1)
+            return k.load(locate(0))
         if stride == 1:
-            return resize_vector(read(0, self.lanes), self.width)
-        return resize_vector(vector([read(lane, 1) for lane in range(self.lanes)]), self.width)
+            if tensor in self.arguments.lookahead:
+                k.prefetch(locate(0) + self.arguments.lookahead[tensor])
+            return resize_vector(k.load(locate(0), self.lanes), self.width)
+        return resize_vector(vector([k.load(locate(lane)) for lane in range(self.lanes)]), self.width)
 
 
 def _find_stride(offset: Expr, variable: Expr) -> int | None:

@@ -15,8 +15,9 @@ from typing import TypeVar
 from cnnctl.graph.dtypes import DType
 from cnnctl.graph.expr import Expr, Value
 from cnnctl.graph.ops import Map
-from cnnctl.graph.tensor import Shape, flat_offset, unravel
+from cnnctl.graph.tensor import Shape, Tensor, flat_offset, unravel
 from cnnctl.kernels.cpu.loops import clip_extent, loop_nest, loop_strips
+from cnnctl.kernels.cpu.prefetch import MIN_PREFETCHED_BYTES
 from cnnctl.kernels.cpu.stores import ReductionBuffer, loop_map_axis, split_reducing_stores, write_stores
 from cnnctl.kernels.cpu.target import Target
 from cnnctl.kernels.formulas import Arguments
@@ -31,6 +32,8 @@ T = TypeVar("T")
 MIN_CHUNK_ELEMENTS = 1 << 13  # Less work than this does not pay for handing it to a thread.
 MAX_CHUNKS = 128
 MAX_UNSPLIT_TERMS = 256  # A reduction of at most this many terms stays within one chunk.
+MIN_RUN_ELEMENTS = 512  # Shorter runs along the vector axis are slow to fetch.
+LOOKAHEAD_ELEMENTS = 2048
 VECTOR_AXIS_UNIT = 64  # The vector axis is cut at multiples of this, which every vector width divides.
 
 
@@ -76,13 +79,24 @@ class _MapTemplate:
                 continue
             # A chunk must reduce at least two terms, or the map that finishes the work would be no smaller.
             least = 2 if self.is_reduced[axis] and terms == block[axis] else 1
+            if axis == self.axis:
+                least = MIN_RUN_ELEMENTS
             limit = max(least, budget * block[axis] // math.prod(block))
             block[axis] = balance_block_size(block[axis], limit, VECTOR_AXIS_UNIT if axis == self.axis else 1)
         return tuple(block)
 
+    def _choose_lookahead(self) -> dict[Tensor, int]:
+        """Choose how far ahead to prefetch each large operand. It is a whole number of its innermost rows.
+
+        A processor's own prefetcher often falls behind a loop that also updates sums, or that skips channels.
+        """
+        rows = ceil_div(LOOKAHEAD_ELEMENTS, self.block[-1])
+        large = [x for x in self.op.reads if x.nbytes >= MIN_PREFETCHED_BYTES and len(x.shape) > 1]
+        return {x: rows * x.storage_shape[-1] for x in large}
+
     def trace(self) -> Kernel:
         k = Kernel(math.prod(self.grid))
-        args, chunk = Arguments(k, self.tensors), unravel(k.group, self.grid)
+        args, chunk = Arguments(k, self.tensors, self._choose_lookahead()), unravel(k.group, self.grid)
         origin = [i * size for i, size in zip(chunk, self.block)]
         extents = list(map(clip_extent, self.block, origin, self.shape))
         buffer = ReductionBuffer(args, self.partials, math.prod(self.buffer_shape), self.lanes)
