@@ -25,6 +25,7 @@ RULES: dict[str, Callable[..., tuple[Expr | None, ...]]] = {
     "exp": lambda g, y, a: (g * y,),
     "log": lambda g, y, a: (g / a,),
     "tanh": lambda g, y, a: (g * (1 - y * y),),
+    "sigmoid": lambda g, y, a: (g * (y - y * y),),
     "erf": lambda g, y, a: (g * (2 / math.sqrt(math.pi) * exp(-a * a)),),
     "sin": lambda g, y, a: (g * cos(a),),
     "cos": lambda g, y, a: (-g * sin(a),),

@@ -52,6 +52,11 @@ def classify_epilogue(op: Map) -> Fusion:
     return Fusion.EPILOGUE | reduction | _classify_loads(op.loads, op.shape)
 
 
+def reduces_only_per_channel(op: Map) -> bool:
+    """Whether each reduction of `op` has one result for each channel. An epilogue can run no others."""
+    return op.reduced_shape in (None, (1, 1, 1, *op.shape[3:]))
+
+
 def classify_conv(conv: Conv) -> Fusion:
     """Return the kinds of work that have been fused into `conv`."""
     *operand_tensors, result = conv.direct_tensors

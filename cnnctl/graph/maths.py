@@ -58,7 +58,11 @@ def floor(x: Expr) -> Expr:
 
 
 def sigmoid(x: Expr) -> Expr:
-    """sigmoid(x) = (tanh(x / 2) + 1) / 2. In this form neither the value nor the derivative overflows."""
+    return apply("sigmoid", x)
+
+
+def expand_sigmoid(x: Expr) -> Expr:
+    """Write the sigmoid as (tanh(x / 2) + 1) / 2, which cannot overflow, for a target that lacks it."""
     return 0.5 * tanh(0.5 * x) + 0.5
 
 

@@ -1,6 +1,7 @@
-"""Vectorised float32 versions of exp, log, tanh and erf. LLVM would call the C library once for each lane.
+"""Vectorised float32 versions of exp, log, tanh, erf and the sigmoid. The C library has only scalar ones.
 
-Each is accurate to a few units in the last place, and returns NaN for NaN.
+Each is accurate to a few units in the last place, and returns NaN for NaN. The sigmoid of a very negative x
+has a relative error of up to 5e-6.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ from collections.abc import Callable, Sequence
 
 from cnnctl.graph.dtypes import DType
 from cnnctl.graph.expr import Expr
-from cnnctl.graph.maths import clamp, floor, where
+from cnnctl.graph.maths import clamp, where
 from cnnctl.kernels.language import bitcast
 
 # ln 2 is split in two. The first part has so few bits that its product with an exponent is exact.
@@ -22,6 +23,8 @@ ERF_NUMERATOR = [1.12837917, 0.189879626, 0.0526793223, 0.00374284298, 0.0002843
 ERF_DENOMINATOR = [1.0, 0.50160938, 0.113891423, 0.0149240142, 0.00115693257, 3.81022742e-05]
 TANH_NUMERATOR = [1.0, 0.133839801, 0.00349899588, 2.06612592e-05, 1.34198172e-08]
 TANH_DENOMINATOR = [1.0, 0.467173016, 0.0258902056, 0.000329103804, 7.80472745e-07]
+# This is a minimax fit of 2**r as (r * r + b * r + c) / (r * r - b * r + c), for r between -1/2 and 1/2.
+EXP2_LINEAR, EXP2_CONSTANT = 8.67783999, 25.03911
 # These describe the bits of a float32.
 MANTISSA_BITS, EXPONENT_BIAS = 23, 127
 BITS_OF_ONE, BITS_OF_SQRT_HALF = 0x3F800000, 0x3F3504F3
@@ -35,14 +38,32 @@ def _evaluate_polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     return total
 
 
+def _round_to_power_of_two(exponent: Expr) -> tuple[Expr, Expr]:
+    """Return the integer n that is nearest to `exponent`, and 2**n. It is 0 at n = -127 and infinite at 128.
+
+    Adding a large number rounds off the fraction, and leaves the biased exponent in the lowest bits.
+    """
+    offset = 1.5 * 2**MANTISSA_BITS + EXPONENT_BIAS
+    total = exponent + offset
+    return total - offset, bitcast(bitcast(total, DType.int32) << MANTISSA_BITS, DType.float32)
+
+
 def exp(x: Expr) -> Expr:
     """Compute exp(x) = 2**n * exp(r), where x = n * ln 2 + r, with a Taylor series for the small r."""
-    x = clamp(x, -88.0, 89.0)  # At these ends, the bits of 2**n below are those of zero and of infinity.
-    n = floor(x * (1 / math.log(2)) + 0.5)
-    r = x - n * LN2_HIGH - n * LN2_LOW
-    exponent = where(n.equals(n), n, 0).to(DType.int32)  # A NaN must not be converted to an integer.
-    power_of_two = bitcast((exponent + EXPONENT_BIAS) << MANTISSA_BITS, DType.float32)
+    x = clamp(x, -88.0, 89.0)
+    n, power_of_two = _round_to_power_of_two(x * (1 / math.log(2)))
+    r = n * -LN2_LOW + (n * -LN2_HIGH + x)
     return power_of_two * _evaluate_polynomial(r, [1 / math.factorial(i) for i in range(8)])
+
+
+def sigmoid(x: Expr) -> Expr:
+    """Compute 1 / (1 + exp(-x)). With exp(-x) = 2**n * p / q, that is q / (q + 2**n * p): one division."""
+    exponent = clamp(x, -89.0, 88.0) * (-1 / math.log(2))
+    n, power_of_two = _round_to_power_of_two(exponent)
+    r = exponent - n
+    even = r * r + EXP2_CONSTANT
+    p, q = r * EXP2_LINEAR + even, r * -EXP2_LINEAR + even
+    return q / (power_of_two * p + q)
 
 
 def log(x: Expr) -> Expr:
@@ -75,4 +96,6 @@ def erf(x: Expr) -> Expr:
     return _evaluate_rational(x, 3.92, ERF_NUMERATOR, ERF_DENOMINATOR)
 
 
-POLYNOMIALS: dict[str, Callable[[Expr], Expr]] = {"exp": exp, "log": log, "tanh": tanh, "erf": erf}
+POLYNOMIALS: dict[str, Callable[[Expr], Expr]] = {
+    each.__name__: each for each in (exp, sigmoid, log, tanh, erf)
+}

@@ -27,6 +27,7 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor,
     "shl": np.left_shift, "shr": np.right_shift,
     "erf": np.vectorize(math.erf, otypes=[float]),
+    "sigmoid": lambda a: 1 / (1 + np.exp(-a)),
     "fma": lambda a, b, c: a * b + c,
     "max": lambda a, b: np.where(a < b, b, a),
     "min": lambda a, b: np.where(a > b, b, a),

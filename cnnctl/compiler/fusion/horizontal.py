@@ -11,7 +11,7 @@ import math
 from collections.abc import Sequence
 
 from cnnctl.compiler.fusion.context import FusionContext
-from cnnctl.graph.fusion import classify_epilogue
+from cnnctl.graph.fusion import classify_epilogue, reduces_only_per_channel
 from cnnctl.graph.ops import Conv, Exchange, Map, Op, Store
 from cnnctl.graph.substitution import substitute
 from cnnctl.graph.usedef import UseDef
@@ -62,10 +62,8 @@ def _can_host(host: Op, op: Map, context: FusionContext) -> bool:
 
 
 def _can_be_epilogue(conv: Conv, op: Map, context: FusionContext) -> bool:
-    is_per_channel = op.reduced_shape in (None, (1, 1, 1, op.shape[3]))
-    return (
-        conv.kind != "backward_filter" and is_per_channel and classify_epilogue(op) in context.allowed(conv)
-    )
+    is_allowed = classify_epilogue(op) in context.allowed(conv)
+    return conv.kind != "backward_filter" and reduces_only_per_channel(op) and is_allowed
 
 
 def _list_forwarded_stores(host: Op) -> list[Store]:

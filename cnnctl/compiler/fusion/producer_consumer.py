@@ -16,15 +16,19 @@ from cnnctl.compiler.fusion.context import FusionContext
 from cnnctl.compiler.fusion.depthwise import is_pointwise
 from cnnctl.graph.dtypes import DType
 from cnnctl.graph.expr import Expr, list_loads, walk
-from cnnctl.graph.fusion import Fusion, classify_prologue
+from cnnctl.graph.fusion import Fusion, classify_prologue, reduces_only_per_channel
 from cnnctl.graph.ops import ROLES, Conv, Exchange, Map, Op, Store
 from cnnctl.graph.substitution import substitute
 from cnnctl.graph.tensor import Tensor
 from cnnctl.graph.usedef import UseDef
 
 # Costs are in vector instructions for each element. A primitive that is not listed costs 1.
-COSTS = {"const": 0, "div": 4, "sqrt": 4, "exp": 16, "log": 20, "tanh": 16, "erf": 24, "sin": 40, "cos": 40}
+COSTS = {
+    "const": 0, "div": 4, "sqrt": 4, "sigmoid": 14, "exp": 16, "log": 20, "tanh": 16, "erf": 24, "sin": 40,
+    "cos": 40,
+}  # fmt: skip
 CHEAP_COST = 32  # This much arithmetic hides behind the time that the memory accesses take.
+MAX_SHARED_COST = 24  # A map with other stores stays, so only this much of its work may be done again.
 MAX_COST = 200  # This bounds the size of a kernel, however long a chain of layers is.
 MAX_REPEATS = 4  # A consumer may evaluate a cheap formula this many times for each element.
 
@@ -68,15 +72,15 @@ class _CostModel:
         sources = {load.attr for load in list_loads([store.value])}
         uses = self._find_uses(store, deadline=self._find_next_write(sources, position))
         removes_store = target not in self._kept and all(use.repeats <= 1 for use in uses)
-        # A map with other stores stays, so it would compute much of the formula as well as the consumer.
-        moves_whole_map = removes_store and len(uses) == 1 and len(self._ops[position].stores) == 1
+        is_only_store = len(self._ops[position].stores) == 1
+        moves_whole_map = removes_store and len(uses) == 1 and is_only_store
         successor = self._ops[uses[0].position] if moves_whole_map else None
 
         cost = estimate_cost(store.value)
-        if cost > CHEAP_COST:
+        if cost > (CHEAP_COST if is_only_store else MAX_SHARED_COST):
             is_evaluated_once = isinstance(successor, Map) or is_pointwise(successor)
             return uses if is_evaluated_once and cost <= MAX_COST else []
-        if not isinstance(successor, Map) and self._suits_epilogue(store, sources):
+        if not isinstance(successor, Map) and self._suits_epilogue(position, sources):
             return []
         return _choose_by_traffic(target, sources, uses, removes_store)
 
@@ -111,16 +115,17 @@ class _CostModel:
                 first = min(first, writers[bisect.bisect_left(writers, position)])
         return first
 
-    def _suits_epilogue(self, store: Store, sources: set[Tensor]) -> bool:
-        """Whether a convolution could store this value in place of its own result, which costs no traffic."""
+    def _suits_epilogue(self, position: int, sources: set[Tensor]) -> bool:
+        """Whether a convolution could store a map's value in place of its own, which costs no traffic."""
+        op = self._ops[position]
         computed = [tensor for tensor in sources if self._usedef.writers(tensor)]
-        if not computed:
+        if not (computed and isinstance(op, Map) and reduces_only_per_channel(op)):
             return False
         latest = max(computed, key=lambda tensor: self._usedef.writers(tensor)[-1])
         producer = self._ops[self._usedef.writers(latest)[-1]]
         if not (isinstance(producer, Conv) and Fusion.EPILOGUE in self._context.allowed(producer)):
             return False
-        return latest.shape == store.target.shape and len(self._usedef.readers(latest)) == 1
+        return latest.shape == op.shape and len(self._usedef.readers(latest)) == 1
 
 
 def _count_repeats(op: Op) -> list[tuple[Tensor, float]]:

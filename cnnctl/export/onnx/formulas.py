@@ -19,7 +19,7 @@ PRIMITIVES = {
     "add": "Add", "sub": "Sub", "mul": "Mul", "div": "Div", "neg": "Neg", "abs": "Abs", "floor": "Floor",
     "sqrt": "Sqrt", "exp": "Exp", "log": "Log", "tanh": "Tanh", "sin": "Sin", "cos": "Cos", "erf": "Erf",
     "max": "Max", "min": "Min", "lt": "Less", "le": "LessOrEqual", "eq": "Equal", "select": "Where",
-    "and": "And", "or": "Or", "xor": "Xor", "detach": "Identity",
+    "and": "And", "or": "Or", "xor": "Xor", "detach": "Identity", "sigmoid": "Sigmoid",
 }
 # fmt: on
 CHANNELS_FIRST = (0, 3, 1, 2)
