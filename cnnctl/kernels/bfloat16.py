@@ -2,7 +2,7 @@
 
 AVX-512 BF16 multiplies *pairs*: two bfloat16 numbers in one 32-bit word, the first in its lower half. A pair
 has the type float32 in a kernel, so that the code which moves and packs float32 numbers serves pairs too.
-Only `dot_pairs` may compute with it.
+Ordinary arithmetic must never be applied to it.
 
 The LLVM printer uses the processor's instructions where there are any, and else the emulations in this file.
 """
@@ -44,11 +44,12 @@ def _emulate_make_pair(first: Expr, second: Expr) -> Expr:
 
 def _emulate_dot_pairs(a: Expr, b: Expr, total: Expr) -> Expr:
     """Follow Intel's definition of `vdpbf16ps`, which adds the upper product first and rounds each sum."""
-    (a_first, a_second), (b_first, b_second) = _split_pair(a), _split_pair(b)
+    (a_first, a_second), (b_first, b_second) = split_pair(a), split_pair(b)
     return (total + a_second * b_second) + a_first * b_first
 
 
-def _split_pair(pair: Expr) -> tuple[Expr, Expr]:
+def split_pair(pair: Expr) -> tuple[Expr, Expr]:
+    """Return the two numbers of a pair, each as a float32."""
     bits = bitcast(pair, DType.uint32)
     return bitcast(bits << 16, DType.float32), bitcast(bits & UPPER_HALF, DType.float32)
 

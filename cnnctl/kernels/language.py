@@ -128,7 +128,17 @@ class Routine:
     body: list[Statement] = field(default_factory=list)
 
 
-Statement = Read | Write | Prefetch | Barrier | Call | Loop | If | Routine
+@dataclass(frozen=True)
+class Intrinsic:
+    """Call an LLVM intrinsic for its side effects. A CPU that lacks `feature` runs `emulation` instead."""
+
+    name: str
+    feature: str
+    arguments: tuple[Pointer | Expr, ...]
+    emulation: list[Statement] = field(default_factory=list)
+
+
+Statement = Read | Write | Prefetch | Barrier | Call | Loop | If | Routine | Intrinsic
 
 
 class Kernel:
@@ -219,6 +229,14 @@ class Kernel:
         routine = Routine()
         self._block.append(routine)
         with self._record_into(routine.body):
+            yield
+
+    @contextlib.contextmanager
+    def intrinsic(self, name: str, feature: str, arguments: Sequence[Pointer | Expr]) -> Iterator[None]:
+        """Call an LLVM intrinsic, and open the block that emulates it on a CPU without `feature`."""
+        call = Intrinsic(name, feature, tuple(arguments))
+        self._block.append(call)
+        with self._record_into(call.emulation):
             yield
 
     @contextlib.contextmanager

@@ -23,6 +23,7 @@ from cnnctl.kernels.cpu.target import CACHE_LINE, Target
 from cnnctl.kernels.language import (
     Array,
     If,
+    Intrinsic,
     Kernel,
     Loop,
     Pointer,
@@ -55,6 +56,7 @@ FLOAT_OPCODES = {
 }
 INTRINSICS = {"fma": "fmuladd", "sqrt": "sqrt", "abs": "fabs", "floor": "floor"}
 # fmt: on
+ANY_TARGET = Target(triple="", cpu="generic", features="")
 PAIR_LANES = 16  # The instructions for pairs of bfloat16 numbers are used on 512-bit vectors only.
 UNSIGNED = (DType.bool, DType.uint8, DType.uint16, DType.uint32)
 PREFETCH_HINTS = ["i32 0", "i32 3", "i32 1"]  # These mean: for reading, into all cache levels, and as data.
@@ -70,12 +72,12 @@ def lay_out_scratch(kernel: Kernel) -> tuple[dict[Array, int], int]:
     return offsets, end
 
 
-def print_llvm(kernel: Kernel, name: str, target: Target | None = None) -> str:
+def print_llvm(kernel: Kernel, name: str, target: Target = ANY_TARGET) -> str:
     """Return an LLVM module whose entry point finds the kernel's arrays, and then calls the kernel's body.
 
     The module may use instructions that only `target` has. Without a target, it compiles for any processor.
     """
-    entry = _Function(_Module(has_bfloat16=target is not None and target.has_bfloat16))
+    entry = _Function(_Module(target))
     arguments = [array for array in kernel.arrays if array.space == "argument"]
     for slot, array in enumerate(arguments):
         address = entry.emit(f"getelementptr ptr, ptr %arguments, i64 {slot}")
@@ -130,7 +132,7 @@ def _choose_cast(source: DType, target: DType) -> str:
 class _Module:
     """The text of the functions and declarations that have been printed so far."""
 
-    has_bfloat16: bool  # Whether the processor has AVX-512 BF16.
+    target: Target
     functions: list[str] = field(default_factory=list)
     declarations: set[str] = field(default_factory=set)
 
@@ -182,6 +184,18 @@ class _Function:
                         self.emit_block(body)
                 case Routine(body):
                     self.emit_routine(body)
+                case Intrinsic():
+                    self.emit_intrinsic(statement)
+
+    def emit_intrinsic(self, call: Intrinsic) -> None:
+        if not self.module.target.has(call.feature):
+            self.emit_block(call.emulation)
+            return
+        arguments = [
+            f"ptr {self.emit_address(each)}" if isinstance(each, Pointer) else self.emit_typed(each, 1)
+            for each in call.arguments
+        ]
+        self.emit_call("void", call.name, arguments)
 
     def emit_routine(self, body: Sequence[Statement]) -> None:
         """Print `body` as a new function, and call it with the arrays and the values that it uses.
@@ -385,7 +399,7 @@ class _Function:
 
     def emit_to_bfloat16(self, value: Expr, lanes: int) -> str:
         """Round to nearest even. Without the instruction, `fptrunc` would be a library call."""
-        if self.module.has_bfloat16 and lanes > 1:
+        if self.module.target.has_bfloat16 and lanes > 1:
             rounded = self.emit(f"fptrunc {self.emit_typed(value, lanes)} to <{lanes} x bfloat>")
             return self.emit(f"bitcast <{lanes} x bfloat> {rounded} to <{lanes} x i16>")
         bits = self.emit_broadcast(round_to_bits(value), lanes)
@@ -393,7 +407,7 @@ class _Function:
 
     def emit_pair_op(self, expr: Expr) -> str:
         """Emit `make_pair` or `dot_pairs`, as instructions of AVX-512 BF16 or else as their emulation."""
-        if not self.module.has_bfloat16 or expr.lanes != PAIR_LANES:
+        if not self.module.target.has_bfloat16 or expr.lanes != PAIR_LANES:
             return self.emit_value(EMULATIONS[expr.op](*expr.args))
         floats, halves = f"<{PAIR_LANES} x float>", f"<{2 * PAIR_LANES} x bfloat>"
         a, b, *total = (self.emit_typed(arg, PAIR_LANES) for arg in expr.args)

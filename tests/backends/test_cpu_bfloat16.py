@@ -1,6 +1,7 @@
 """bfloat16 on the CPU: its rounding, its convolutions, and whole runs."""
 
 import random
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 
 import cnnctl
 from cnnctl.backends.base import Algorithm
-from cnnctl.backends.cpu import CpuBackend
+from cnnctl.backends.cpu import CpuBackend, codegen
 from cnnctl.backends.cpu.codegen import compile_object, detect_host_target
 from cnnctl.backends.cpu.library import KernelLibrary
 from cnnctl.graph.dtypes import DType
@@ -24,7 +25,9 @@ from tests.runs import STEPS, Stopper, outcome, write_job
 BF16, F32 = DType.bfloat16, DType.float32
 HOST = detect_host_target()
 ZEN = Target("x86_64-unknown-linux-gnu", "znver4", "+avx,+fma,+sse4a,+avx512f,+avx512bf16")
-WITHOUT_BF16 = replace(HOST, features=HOST.features.replace("+avx512bf16", "-avx512bf16"))
+XEON = Target(ZEN.triple, "sapphirerapids", "+avx,+fma,+avx512f,+avx512bf16,+amx-tile,+amx-bf16")
+TILERELEASE = bytes.fromhex("c4e27849c0")  # This is the machine code of that instruction.
+WITHOUT_BF16 = replace(HOST, features=re.sub(r"\+(avx512bf16|amx-bf16)", r"-\1", HOST.features))
 
 
 @pytest.fixture(scope="module")
@@ -57,17 +60,21 @@ def test_the_first_algorithm_reads_and_writes_bfloat16(name, kind):
     assert cases.check(backend, conv, BF16, backend.list_algorithms(conv)[:1])
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_random_convolutions_by_pairs_and_their_emulation_agree(libraries, seed):
+@pytest.mark.parametrize("seed", range(9))
+@pytest.mark.parametrize("name", ["direct_bf16", "amx"])
+def test_random_convolutions_of_pairs_are_exact(libraries, name, seed):
     """The inputs are small whole numbers, so that no rounding hides a term that is missing or misplaced."""
     rng, kind = random.Random(seed), cases.PASSES[seed % 3]
-    conv = cases.mixed(kind, replace(random_geometry(rng), groups=1), BF16)
+    g = replace(random_geometry(rng), groups=1)
+    if name == "amx":
+        g = replace(g, in_channels=g.in_channels + 4, out_channels=g.out_channels + 4)
+    conv = cases.mixed(kind, g, BF16)
     conv = conv.retarget({conv.writes[0]: Tensor(conv.shape, F32)})
     inputs = {tensor: np.round(2 * values) for tensor, values in cases.random_inputs(conv).items()}
     (expected,) = cases.execute(cases.Reference(), conv, inputs, Algorithm("direct"))
     knobs = {"cells": rng.choice([7, 64]), "vectors": rng.randint(1, 3), "depth": 16, "repack": seed % 2}
-    backend = CpuBackend(3, ZEN, libraries[seed // 6])
-    (result,) = cases.execute(backend, conv, inputs, Algorithm("direct_bf16", tuple(knobs.items())))
+    algorithm = Algorithm(name, tuple(knobs.items()))
+    (result,) = cases.execute(CpuBackend(3, XEON, libraries[seed // 3 % 2]), conv, inputs, algorithm)
     np.testing.assert_array_equal(result, expected)
 
 
@@ -81,14 +88,30 @@ def test_the_emulation_gives_the_bits_of_the_instructions(libraries, kind):
     assert all(map(np.array_equal, *results))
 
 
+@pytest.mark.parametrize("kind", cases.PASSES)
+def test_amx_fuses_and_compiles_to_its_instructions(kind):
+    backend, conv = CpuBackend(1, XEON), cases.between_norms(kind, Geometry(3, (5, 7), 35, 37, (1, 1)), BF16)
+    (algorithm,) = (each for each in backend.list_algorithms(conv) if each.name == "amx")
+    assert cases.check(backend, conv, BF16, [algorithm])
+    sources = [print_llvm(each.kernel.trace(), "k", XEON) for each in backend.lower_conv(conv, algorithm)]
+    (source,) = (source for source in sources if "tdpbf16ps" in source)
+    assert TILERELEASE in compile_object(source, XEON)
+
+
+@pytest.mark.parametrize("is_allowed", [True, False])
+def test_amx_counts_only_if_the_system_allows_it(monkeypatch, is_allowed):
+    monkeypatch.setattr(codegen, "Target", lambda *_: XEON)
+    monkeypatch.setattr(codegen, "_request_amx", lambda: is_allowed)
+    assert detect_host_target().has_amx == is_allowed
+
+
 def test_pairs_are_the_default_only_where_they_are_faster():
     def choose(target, geometry, dtype=BF16):
         return CpuBackend(target=target).list_algorithms(cases.mixed("forward", geometry, dtype))[0].name
 
     pointwise = Geometry(16, (28, 28), 128, 128, (1, 1))
-    intel = replace(ZEN, cpu="sapphirerapids", features=ZEN.features.replace("+sse4a", "-sse4a"))
     assert choose(ZEN, pointwise) == "direct_bf16"
-    assert choose(ZEN, pointwise, F32) == choose(intel, pointwise) == "1x1"
+    assert choose(ZEN, pointwise, F32) == choose(XEON, pointwise) == "1x1"
     assert choose(ZEN, replace(pointwise, kernel=(3, 3))).startswith("winograd")
 
 

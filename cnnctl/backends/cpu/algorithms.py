@@ -11,9 +11,11 @@ from cnnctl.graph.ops import Conv
 from cnnctl.kernels.cpu.conv.axis import make_axes
 from cnnctl.kernels.cpu.conv.depthwise import DepthwiseConv
 from cnnctl.kernels.cpu.conv.direct import DirectConv, DirectFilterGradient
+from cnnctl.kernels.cpu.conv.direct_amx import AmxConv, AmxFilterGradient
 from cnnctl.kernels.cpu.conv.direct_bf16 import Bfloat16Conv, Bfloat16FilterGradient
 from cnnctl.kernels.cpu.conv.im2col import Im2colConv, Im2colFilterGradient
 from cnnctl.kernels.cpu.conv.paired_direct import PairedDirectConv, PairedDirectFilterGradient
+from cnnctl.kernels.cpu.conv.scratch_tile import FEW_CHANNELS
 from cnnctl.kernels.cpu.conv.template import ConvTemplate, Knobs
 from cnnctl.kernels.cpu.conv.winograd import WinogradConv, WinogradFilterGradient
 from cnnctl.kernels.cpu.conv.winograd_matrices import count_max_taps, count_subfilter_taps
@@ -27,7 +29,9 @@ TEMPLATES: dict[str, tuple[type[ConvTemplate], type[ConvTemplate]]] = {
     "depthwise": (DepthwiseConv, DepthwiseConv),
     **dict.fromkeys(WINOGRAD_TILE_SIZES, (WinogradConv, WinogradFilterGradient)),
     "direct_bf16": (Bfloat16Conv, Bfloat16FilterGradient),
+    "amx": (AmxConv, AmxFilterGradient),
 }
+ROUNDS_FILTERS = ("direct_bf16", "amx")  # Like a GPU's tensor cores, these round the filters to 16 bits.
 DEFAULT_KNOBS = asdict(Knobs(cells=0))
 
 MAX_DEPTHWISE_COLUMNS = 64  # A row of taps is unrolled.
@@ -52,7 +56,7 @@ def list_variants(conv: Conv, algorithm: Algorithm, target: Target) -> list[Algo
     """List other knobs that are worth timing: other sizes of pixel blocks and panels, and the other GEMM."""
     base, heuristics = Knobs(**dict(algorithm.knobs)), Heuristics(conv, target)
     variants = [replace(base, cells=base.cells * 2), replace(base, cells=max(1, base.cells // 2))]
-    if algorithm.name != "depthwise":
+    if algorithm.name not in ("depthwise", "amx"):
         widths = heuristics.panel_widths
         variants += [replace(base, vectors=vectors) for vectors in widths if vectors != base.vectors]
     if target.is_amd and can_pair(conv, algorithm.name):
@@ -63,8 +67,7 @@ def list_variants(conv: Conv, algorithm: Algorithm, target: Target) -> list[Algo
 def _make_algorithm(name: str, knobs: Knobs) -> Algorithm:
     """Describe an algorithm by its name and by those knobs that differ from their defaults."""
     changed = [(knob, value) for knob, value in asdict(knobs).items() if value != DEFAULT_KNOBS[knob]]
-    # Like a GPU's tensor cores, `direct_bf16` rounds the filters to 16 bits.
-    return Algorithm(name, tuple(changed), math_type="tensor_core" if name == "direct_bf16" else "fma")
+    return Algorithm(name, tuple(changed), math_type="tensor_core" if name in ROUNDS_FILTERS else "fma")
 
 
 def make_template(conv: Conv, algorithm: Algorithm, target: Target, threads: int) -> ConvTemplate:
@@ -108,7 +111,11 @@ def find_unsupported_reason(conv: Conv, name: str, target: Target) -> str | None
             return "its data gradient needs a stride of 1"
         case "direct_bf16" if conv.storage is not DType.bfloat16 or not target.has_bfloat16:
             return "it needs precision: bfloat16, and a processor with AVX-512 BF16"
-        case "direct_bf16" if g.groups > 1:
+        case "amx" if conv.storage is not DType.bfloat16 or not target.has_amx:
+            return "it needs precision: bfloat16, and a processor with AMX"
+        case "amx" if (g.in_channels if is_data_gradient else g.out_channels) <= FEW_CHANNELS:
+            return f"it needs a result of more than {FEW_CHANNELS} channels"
+        case "direct_bf16" | "amx" if g.groups > 1:
             return "it needs one group"
     return None
 

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -13,9 +16,24 @@ from cnnctl.backends.processes import start_process_pool
 from cnnctl.errors import RunError
 from cnnctl.kernels.cpu.target import Target
 
+SYS_ARCH_PRCTL, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA = 158, 0x1023, 18  # These are Linux's, on x86-64.
+
 
 def detect_host_target() -> Target:
-    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
+    """Describe this processor. It counts as having AMX only if this process is allowed to use that."""
+    host = Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
+    if host.has_amx and not _request_amx():
+        return replace(host, features=host.features.replace("+amx", "-amx"))
+    return host
+
+
+def _request_amx() -> bool:
+    """Ask Linux to let all threads of this process use AMX's tile registers, and return whether it agreed.
+
+    Without that, the first instruction that touches them would end the process.
+    """
+    arguments = map(ctypes.c_long, (SYS_ARCH_PRCTL, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA))
+    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(*arguments)
 
 
 def create_target_machine(target: Target) -> Any:

@@ -28,6 +28,7 @@ CACHED_FILTER_BYTES = 4 << 20  # Larger transformed filters have to come from ma
 MAX_WINDOW_BYTES = 5 << 20  # This limits the transformed windows of a block that repacks its filters.
 SMALL_FILTER_BYTES = 1 << 20  # Each processor with AVX-512 has an L2 cache of at least about this size.
 WINOGRAD_GRADIENT_CELLS = 64
+AMX_CELLS = 256
 
 PAIRING_GAIN = 0.27  # The paired microkernel saves this share of the plain one's time.
 NORMALIZATION_CYCLES = 4  # This is for each vector of an operand.
@@ -92,6 +93,8 @@ class Heuristics:
 
     def estimate_cycles(self, name: str) -> float:
         """Estimate an algorithm's time on one core. The estimate only has to rank the algorithms."""
+        if name == "amx":
+            return math.inf  # Its speed has never been measured.
         if name == "direct_bf16":
             slowdown = 1 if self.target.is_amd else INTEL_DOT_SLOWDOWN
             return slowdown * self._pair_terms().estimate_plain_cycles("direct")
@@ -160,6 +163,8 @@ class Heuristics:
             return self._choose_paired_knobs()
         if name == "direct_bf16":
             return self._pair_terms().choose_knobs("direct", paired=False)
+        if name == "amx":
+            return Knobs(AMX_CELLS)
         if name == "depthwise":
             return Knobs(cells=count_row_cells(self.conv))
         vectors = self.panel_widths[0]

@@ -39,6 +39,11 @@ class Target:
         return self.has("avx512bf16")
 
     @property
+    def has_amx(self) -> bool:
+        """Whether it has Intel's tile registers, which multiply small matrices of bfloat16 numbers."""
+        return self.has("amx-bf16") and self.has("avx512f")
+
+    @property
     def vector_bytes(self) -> int:
         if self.has("avx512f"):
             return 64

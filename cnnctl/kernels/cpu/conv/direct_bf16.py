@@ -15,6 +15,7 @@ The pairs are made by the prologue. If the count is odd, the last term is paired
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import ClassVar
 
 from cnnctl.graph.expr import Expr, evaluate_at, indices, where
 from cnnctl.graph.maths import minimum
@@ -28,33 +29,37 @@ from cnnctl.kernels.cpu.maps import build_map_specs
 from cnnctl.kernels.cpu.prefetch import find_feature_maps
 from cnnctl.kernels.cpu.target import Target
 from cnnctl.kernels.formulas import Arguments
-from cnnctl.kernels.sizes import ceil_div
+from cnnctl.kernels.sizes import ceil_div, round_up
 from cnnctl.kernels.spec import KernelSpec
 
 IMAGE_AXIS = 0
 FILTER_AXES = {"forward": 2, "backward_data": 3}  # The source channels lie along this axis of HWIO filters.
 
 
-def pair_terms(conv: Conv) -> tuple[Conv, list[Map]]:
-    """Return a pass with half as many terms, whose operands are pairs, and the maps to run before it."""
+def pair_terms(conv: Conv, channel_multiple: int = 1) -> tuple[Conv, list[Map]]:
+    """Return a pass with half as many terms, whose operands are pairs, and the maps to run before it.
+
+    Pairs of channels are padded with zeros to a multiple of `channel_multiple`.
+    """
     g, (a, b) = conv.geometry, conv.operands
     a_shape, b_shape, _ = g.shapes(conv.kind)
     if conv.kind == "backward_filter":
-        operands = (_pair_along(a, a_shape, IMAGE_AXIS), _pair_along(b, b_shape, IMAGE_AXIS))
-        return replace(conv, geometry=replace(g, batch=ceil_div(g.batch, 2)), operands=operands), []
+        half = ceil_div(g.batch, 2)
+        operands = (_pair_along(a, a_shape, IMAGE_AXIS, half), _pair_along(b, b_shape, IMAGE_AXIS, half))
+        return replace(conv, geometry=replace(g, batch=half), operands=operands), []
 
-    half = ceil_div(a_shape[CHANNEL_AXIS], 2)
+    half = round_up(ceil_div(a_shape[CHANNEL_AXIS], 2), channel_multiple)
     g = replace(g, in_channels=half) if conv.kind == "forward" else replace(g, out_channels=half)
     # The pairs of constant filters are made once, and so they can be packed once too.
     filters = Tensor(g.filter_shape, conv.dtype, conv.layer, constant=b.attr.root.constant)
-    store = Store(filters, _pair_along(b, b_shape, FILTER_AXES[conv.kind]))
-    operands = (_pair_along(a, a_shape, CHANNEL_AXIS), filters.over(filters.shape))
+    store = Store(filters, _pair_along(b, b_shape, FILTER_AXES[conv.kind], half))
+    operands = (_pair_along(a, a_shape, CHANNEL_AXIS, half), filters.over(filters.shape))
     return replace(conv, geometry=g, operands=operands), [Map(filters.shape, (store,), conv.layer)]
 
 
-def _pair_along(formula: Expr, shape: Shape, axis: int) -> Expr:
-    """Turn a formula over `shape` into a formula of pairs, over a shape in which `axis` is half as long."""
-    size, half = shape[axis], ceil_div(shape[axis], 2)
+def _pair_along(formula: Expr, shape: Shape, axis: int, half: int) -> Expr:
+    """Turn a formula over `shape` into a formula of pairs, over a shape whose `axis` has the size `half`."""
+    size = shape[axis]
     position = indices((*shape[:axis], half, *shape[axis + 1 :]))
 
     def evaluate(i: Expr) -> Expr:
@@ -69,9 +74,11 @@ def _pair_along(formula: Expr, shape: Shape, axis: int) -> Expr:
 class Bfloat16Conv(DirectConv):
     """Computes the forward pass or the data gradient."""
 
+    channel_multiple: ClassVar[int] = 1
+
     def __init__(self, conv: Conv, target: Target, threads: int, knobs: Knobs) -> None:
         self.unpaired = conv
-        paired, self.filter_maps = pair_terms(conv)
+        paired, self.filter_maps = pair_terms(conv, self.channel_multiple)
         super().__init__(paired, target, threads, knobs)
 
     def build_specs(self) -> list[KernelSpec]:
