@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 from cnnctl.backends.base import Address, Algorithm, Launch
-from cnnctl.backends.cpu.algorithms import TEMPLATES, list_algorithms, list_variants, make_template
+from cnnctl.backends.cpu.algorithms import declare_fusion, list_algorithms, list_variants, make_template
 from cnnctl.backends.cpu.chains import ChainFinder, make_chain
 from cnnctl.backends.cpu.codegen import detect_host_target
 from cnnctl.backends.cpu.executable import CpuExecutable, ThreadPool
@@ -15,7 +15,7 @@ from cnnctl.backends.cpu.scheduler import KernelCall
 from cnnctl.backends.host import HostBackend, count_usable_cores
 from cnnctl.backends.kernel_cache import hash_generator
 from cnnctl.graph.dtypes import DType
-from cnnctl.graph.fusion import ALL_MAPS, Fusion
+from cnnctl.graph.fusion import Fusion
 from cnnctl.graph.ops import Conv, Map, Op
 from cnnctl.graph.tensor import Tensor
 from cnnctl.kernels.cpu.chain.template import ChainTemplate
@@ -55,9 +55,7 @@ class CpuBackend(HostBackend):
         return list_variants(conv, algorithm, self.target)
 
     def declare_fusion(self, conv: Conv) -> Mapping[str, Fusion]:
-        """Every template runs any prologue and epilogue. The depthwise one also pairs backward passes."""
-        pairing = Fusion.FILTER_GRADIENT if conv.kind == "backward_data" else Fusion.NONE
-        return dict.fromkeys(TEMPLATES, ALL_MAPS) | {"depthwise": ALL_MAPS | pairing}
+        return declare_fusion(conv)
 
     def emit_conv(self, conv: Conv, algorithm: Algorithm) -> list[Launch]:
         template = make_template(conv, algorithm, self.target, self.threads)

@@ -5,14 +5,22 @@ from __future__ import annotations
 from dataclasses import asdict, replace
 
 from cnnctl.backends.base import Algorithm, Unsupported
-from cnnctl.backends.cpu.heuristics import WINOGRAD_TILE_SIZES, Heuristics, can_pair, plan_winograd_tiling
+from cnnctl.backends.cpu.heuristics import (
+    WINOGRAD_TILE_SIZES,
+    Heuristics,
+    can_pair,
+    is_worth_fusing,
+    plan_winograd_tiling,
+)
 from cnnctl.graph.dtypes import DType
+from cnnctl.graph.fusion import ALL_MAPS, Fusion
 from cnnctl.graph.ops import Conv
 from cnnctl.kernels.cpu.conv.axis import make_axes
 from cnnctl.kernels.cpu.conv.depthwise import DepthwiseConv
 from cnnctl.kernels.cpu.conv.direct import DirectConv, DirectFilterGradient
 from cnnctl.kernels.cpu.conv.direct_amx import AmxConv, AmxFilterGradient
 from cnnctl.kernels.cpu.conv.direct_bf16 import Bfloat16Conv, Bfloat16FilterGradient
+from cnnctl.kernels.cpu.conv.fused_backward import DirectBackward, PairedBackward, WinogradBackward
 from cnnctl.kernels.cpu.conv.im2col import Im2colConv, Im2colFilterGradient
 from cnnctl.kernels.cpu.conv.paired_direct import PairedDirectConv, PairedDirectFilterGradient
 from cnnctl.kernels.cpu.conv.scratch_tile import FEW_CHANNELS
@@ -32,6 +40,17 @@ TEMPLATES: dict[str, tuple[type[ConvTemplate], type[ConvTemplate]]] = {
     "amx": (AmxConv, AmxFilterGradient),
 }
 ROUNDS_FILTERS = ("direct_bf16", "amx")  # Like a GPU's tensor cores, these round the filters to 16 bits.
+Replacements = dict[type[ConvTemplate], type[ConvTemplate]]
+# These replace the templates above for the knob `paired`, and for a data gradient with its filter gradient.
+PAIRED_TEMPLATES: Replacements = {
+    DirectConv: PairedDirectConv,
+    DirectFilterGradient: PairedDirectFilterGradient,
+}
+FUSED_TEMPLATES: Replacements = {
+    DirectConv: DirectBackward,
+    PairedDirectConv: PairedBackward,
+    WinogradConv: WinogradBackward,
+}
 DEFAULT_KNOBS = asdict(Knobs(cells=0))
 
 MAX_DEPTHWISE_COLUMNS = 64  # A row of taps is unrolled.
@@ -50,6 +69,12 @@ def list_algorithms(conv: Conv, target: Target) -> list[Algorithm]:
         supported.remove("direct")  # It would generate the same kernel.
     ranked = [_make_algorithm(name, heuristics.choose_knobs(name)) for name in supported]
     return ranked + [Algorithm(name) for name in unsupported]
+
+
+def declare_fusion(conv: Conv) -> dict[str, Fusion]:
+    """Every template runs any prologue and epilogue. Some also run both backward passes, where that pays."""
+    both_passes = ALL_MAPS | Fusion.FILTER_GRADIENT
+    return {name: both_passes if is_worth_fusing(conv, name) else ALL_MAPS for name in TEMPLATES}
 
 
 def list_variants(conv: Conv, algorithm: Algorithm, target: Target) -> list[Algorithm]:
@@ -82,10 +107,11 @@ def make_template(conv: Conv, algorithm: Algorithm, target: Target, threads: int
         raise Unsupported("its knobs ask for a larger tile than it has")
     if knobs.paired and not can_pair(conv, algorithm.name):
         raise Unsupported("its products cannot be paired")
-    for_feature_maps, for_filter_gradient = TEMPLATES[algorithm.name]
-    if knobs.paired and for_feature_maps is DirectConv:
-        for_feature_maps, for_filter_gradient = PairedDirectConv, PairedDirectFilterGradient
-    template = for_filter_gradient if conv.kind == "backward_filter" else for_feature_maps
+    template = TEMPLATES[algorithm.name][conv.kind == "backward_filter"]
+    if knobs.paired:
+        template = PAIRED_TEMPLATES.get(template, template)
+    if conv.filter_gradient:
+        template = FUSED_TEMPLATES.get(template, template)
     return template(conv, target, threads, knobs)
 
 

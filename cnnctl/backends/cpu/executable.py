@@ -57,7 +57,7 @@ class CpuExecutable:
     """A list of kernel calls that can be run many times."""
 
     def __init__(self, thread_pool: ThreadPool, calls: Sequence[KernelCall]) -> None:
-        self._thread_pool, self._schedule = thread_pool, StepTables(calls)
+        self.calls, self._thread_pool, self._schedule = calls, thread_pool, StepTables(calls)
         thread_pool.reserve_scratch(max(call.kernel.scratch_bytes for call in calls))
 
     def run(self, count: int = 1) -> None:
@@ -70,7 +70,7 @@ class CpuExecutable:
         address = ctypes.cast(callback, POINTER).value or 0
         read_clock = KernelCall(NativeKernel(address, chunks=1, scratch_bytes=0), [])
         calls = [read_clock]
-        for call in self._schedule.calls:
+        for call in self.calls:
             calls += [call, read_clock]
         self._thread_pool.run(StepTables(calls), 1)
         return [after - before for before, after in itertools.pairwise(times)]

@@ -29,6 +29,9 @@ MAX_WINDOW_BYTES = 5 << 20  # This limits the transformed windows of a block tha
 SMALL_FILTER_BYTES = 1 << 20  # Each processor with AVX-512 has an L2 cache of at least about this size.
 WINOGRAD_GRADIENT_CELLS = 64
 AMX_CELLS = 256
+FUSED_WINOGRAD_CELLS = 32
+MAX_FUSED_FILTER_BYTES = 160 << 10
+MIN_FUSED_PIXELS = 2048
 
 PAIRING_GAIN = 0.27  # The paired microkernel saves this share of the plain one's time.
 NORMALIZATION_CYCLES = 4  # This is for each vector of an operand.
@@ -75,7 +78,22 @@ def can_pair(conv: Conv, name: str) -> bool:
     g = conv.geometry
     direct = "1x1" if g.kernel == (1, 1) else "direct"  # A job can thus pin `direct` to have a plain 1x1.
     has_template = name == direct or name in WINOGRAD_TILE_SIZES
+    if is_worth_fusing(conv, name) and (g.kernel, g.stride) != ((1, 1), (1, 1)):
+        return False  # Only that convolution has a paired kernel for both backward passes.
     return has_template and g.groups == 1 and min(g.in_channels, g.out_channels) > FEW_CHANNELS
+
+
+def is_worth_fusing(conv: Conv, name: str) -> bool:
+    """Whether this pass is a data gradient whose kernel should also compute the filter gradient.
+
+    That saves memory traffic, which matters if the feature maps are large and the filters small. The filters
+    and their gradient must also fit in the cache together.
+    """
+    g = conv.geometry
+    if conv.kind != "backward_data" or name not in ("depthwise", "direct", "1x1", *WINOGRAD_TILE_SIZES):
+        return False
+    has_small_filters = math.prod(g.filter_shape) * conv.dtype.itemsize <= MAX_FUSED_FILTER_BYTES
+    return name == "depthwise" or (has_small_filters and math.prod(g.output_shape[:3]) >= MIN_FUSED_PIXELS)
 
 
 class Heuristics:
@@ -158,7 +176,7 @@ class Heuristics:
         """Choose the knobs of an algorithm, mainly so that the data it reuses stays in the caches."""
         paired = self.should_pair(name) if paired is None else paired
         if name in WINOGRAD_TILE_SIZES:
-            return self._choose_winograd_knobs(plan_winograd_tiling(self.conv, name), paired)
+            return self._choose_winograd_knobs(name, paired)
         if paired:
             return self._choose_paired_knobs()
         if name == "direct_bf16":
@@ -188,6 +206,8 @@ class Heuristics:
             return Knobs(cells=128, vectors=self.panel_widths[0], paired=1)
         filter_bytes = self.taps * self.source_channels * self.result_channels * self.itemsize
         cells = 60 if filter_bytes <= SMALL_FILTER_BYTES else 100
+        if is_worth_fusing(self.conv, "1x1"):
+            cells = 84  # The filter gradient's sums run over the cells.
         depth = balance_block_size(self.source_channels, MAX_PAIRED_DEPTH, self.lanes)
         repack = self.cells <= cells and not self.has_constant_filters
         return Knobs(cells, self.narrow_panel_width, depth, int(repack), paired=1)
@@ -215,7 +235,8 @@ class Heuristics:
         limit = max(32, MICRO_PANEL_BYTES // bytes_per_channel)
         return balance_block_size(self.source_channels // self.groups, limit, self.lanes)
 
-    def _choose_winograd_knobs(self, tiling: WinogradTiling, paired: bool) -> Knobs:
+    def _choose_winograd_knobs(self, name: str, paired: bool) -> Knobs:
+        tiling, is_fused = plan_winograd_tiling(self.conv, name), is_worth_fusing(self.conv, name)
         vectors, (rows, columns) = self.panel_widths[0], tiling.shape
         if self.conv.kind == "backward_filter" and paired:
             return Knobs(144, self.narrow_panel_width, 48, 0, rows, columns, paired=1)
@@ -228,7 +249,9 @@ class Heuristics:
         # Late layers have large filters and few tiles. Transforming the filters again for each of a few large
         # blocks is then cheaper than writing them to main memory and reading them back.
         repack = filter_bytes > CACHED_FILTER_BYTES and tiling.count <= 256
-        if repack:
+        if is_fused:
+            cells = FUSED_WINOGRAD_CELLS
+        elif repack:
             cells = min(tiling.count, 128, max(32, MAX_WINDOW_BYTES // (bytes_per_channel * sources)))
         else:
             # Filters that stay in the L2 cache cost little to read again, so a block can be smaller.

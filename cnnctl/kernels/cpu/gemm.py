@@ -27,7 +27,7 @@ from cnnctl.kernels.language import Kernel, Pointer
 from cnnctl.kernels.sizes import balance_block_size, ceil_div
 from cnnctl.kernels.vectors import store_accumulators
 
-MAX_ROWS = 12
+MAX_ROWS = 16
 MAX_SCATTERED_ROWS = 8  # Rows that are not evenly spaced need one address register each.
 MIN_ACCUMULATORS = 10  # With fewer, the FMA units would wait for earlier results.
 MIN_LOOP_DEPTH = 10  # A shorter sum is unrolled completely, and is too short to pay for prefetching.

@@ -56,10 +56,13 @@ class PixelBlocks:
         most = min(self.count, limit)
         return min(range(most, most // 2, -1), key=rank)
 
+    def find_first(self, partition: Expr, partitions: int) -> Expr:
+        """Return the number of a partition's first block."""
+        return partition * self.count // partitions
+
     def loop_partition(self, k: Kernel, partition: Expr, partitions: int) -> Iterator[tuple[Expr, Expr]]:
         """Loop over a partition's blocks. Yield each block's index in the partition, and its number."""
-        first = partition * self.count // partitions
-        stop = (partition + 1) * self.count // partitions
+        first, stop = self.find_first(partition, partitions), self.find_first(partition + 1, partitions)
         with k.loop(self.count // partitions if self.count % partitions == 0 else stop - first) as i:
             yield i, first + i
 

@@ -13,9 +13,9 @@ import math
 from abc import abstractmethod
 from collections.abc import Sequence
 
-from cnnctl.graph.expr import as_index
+from cnnctl.graph.expr import Expr, as_index
 from cnnctl.graph.ops import Conv
-from cnnctl.graph.tensor import Tensor, unravel
+from cnnctl.graph.tensor import Shape, Tensor, unravel
 from cnnctl.kernels.cpu.conv.scratch_tile import ChannelRange
 from cnnctl.kernels.cpu.conv.template import Block, ConvTemplate, Knobs
 from cnnctl.kernels.cpu.prefetch import find_feature_maps
@@ -33,7 +33,7 @@ class FeatureMapPass(ConvTemplate):
     def __init__(self, conv: Conv, target: Target, threads: int, knobs: Knobs) -> None:
         super().__init__(conv, target, threads, knobs)
         self.weight: Tensor = conv.operands[1].attr
-        self.partitions = self.blocks.choose_partitions(self.max_partitions)
+        self.partitions = self.choose_partitions()
         channels = self.result_channels
         if self.groups > 1:
             self.groups_per_chunk = self.choose_groups_per_chunk()
@@ -44,6 +44,9 @@ class FeatureMapPass(ConvTemplate):
         self.sources_per_chunk = self.groups_per_chunk * self.sources_per_group
         partial_shape = (self.partitions, 1, 1, channels)
         self.partials, self.final_maps = split_reducing_stores(conv.epilogue, partial_shape)
+
+    def choose_partitions(self) -> int:
+        return self.blocks.choose_partitions(self.max_partitions)
 
     @abstractmethod
     def compute(self, block: Block) -> None:
@@ -56,15 +59,27 @@ class FeatureMapPass(ConvTemplate):
     def build_specs(self) -> list[KernelSpec]:
         packing = self.build_packing_specs()
         reads = self.conv.reads + [tensor.root for spec in packing for tensor in spec.writes]
-        writes = [self.partials.get(store, store.target) for store in self.conv.stores]
-        main = self.build_main_spec((self.sources_per_chunk, self.results_per_chunk), reads, writes)
+        main = self.build_main_spec(
+            (self.sources_per_chunk, self.results_per_chunk), reads, self.list_writes()
+        )
         return [*packing, main, *self.build_final_specs(self.final_maps)]
 
+    def list_writes(self) -> list[Tensor]:
+        """List the tensors that the main kernel writes."""
+        return [self.partials.get(store, store.target) for store in self.conv.stores]
+
+    @property
+    def grid(self) -> Shape:
+        return self.partitions, ceil_div(self.result_channels, self.results_per_chunk)
+
+    def locate_chunk(self, k: Kernel) -> Sequence[Expr]:
+        """Return the numbers of the running chunk's partition and of its range of channels."""
+        return unravel(k.group, self.grid)
+
     def trace(self, tensors: Sequence[Tensor]) -> Kernel:
-        grid = (self.partitions, ceil_div(self.result_channels, self.results_per_chunk))
-        k = Kernel(math.prod(grid))
+        k = Kernel(math.prod(self.grid))
         args = Arguments(k, tensors)
-        partition, j = unravel(k.group, grid)
+        partition, j = self.locate_chunk(k)
         first_source = j * self.sources_per_chunk if self.groups > 1 else as_index(0)
         sources = ChannelRange(self.source_channels, first_source, self.sources_per_chunk)
         results = ChannelRange(self.result_channels, j * self.results_per_chunk, self.results_per_chunk)
@@ -73,7 +88,7 @@ class FeatureMapPass(ConvTemplate):
         for _, number in self.blocks.loop_partition(k, partition, self.partitions):
             block = self.start_block(args, number, sources, results)
             position = self.locate_result(number)
-            block.result.prefetch(block.gemm.prefetcher, self._find_epilogue_tensors(), position)
+            block.result.prefetch(block.gemm.prefetcher, self.find_epilogue_tensors(), position)
             self.compute(block)
             block.result.run_epilogue(args, self.conv.epilogue, position, reductions)
 
@@ -81,7 +96,7 @@ class FeatureMapPass(ConvTemplate):
             reductions.flush(c, (partition, 0, 0, results.start + c), lanes)
         return k
 
-    def _find_epilogue_tensors(self) -> list[Tensor]:
+    def find_epilogue_tensors(self) -> list[Tensor]:
         """Return the feature maps that the epilogue reads or writes through the cache."""
         epilogue = self.conv.epilogue
         written = [store.target for store in epilogue.stores if not store.reduce]

@@ -13,7 +13,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 
 from cnnctl.graph.expr import Expr
-from cnnctl.graph.ops import Conv, Pair, Store
+from cnnctl.graph.ops import Conv, Map, Pair, Store
 from cnnctl.graph.tensor import Tensor, unravel
 from cnnctl.kernels.cpu.conv.scratch_tile import ChannelRange
 from cnnctl.kernels.cpu.conv.template import Block, ConvTemplate, Knobs
@@ -34,31 +34,38 @@ MAX_CHUNK_CHANNELS = 1024
 MAX_CELL_ELEMENTS = 8192  # This counts a chunk's channels times the pixels of a Winograd tile.
 
 
+def choose_split_k(template: ConvTemplate, gradient: Tensor) -> int:
+    """Choose into how many partitions to split the sum over the pixels.
+
+    Each partition writes a whole partial gradient. To repay that, it must sum over enough output pixels, or
+    Winograd tiles, and over even more if the gradient does not fit in the cache. The number of threads plays
+    no part, so it cannot change the sum.
+    """
+    min_cells = 128 if gradient.nbytes <= MAX_CACHED_GRADIENT_BYTES else 768
+    cells = math.prod(template.conv.geometry.output_shape[:3]) // math.prod(template.winograd_tile)
+    cheap = max(ENOUGH_PARTITIONS, template.cost // (gradient.size * MIN_COST_PER_ELEMENT))
+    return template.blocks.choose_partitions(max(1, min(template.max_partitions, cells // min_cells, cheap)))
+
+
+def split_gradient(conv: Conv, partitions: int) -> tuple[Tensor, list[Map]]:
+    """Return a tensor with a filter gradient for each partition, and the maps that add those up."""
+    gradient, value = conv.stores[0].target, conv.stores[0].value
+    total, shape = Store(gradient, value, "sum"), (partitions, *gradient.shape)
+    (partial_gradients,), final_maps = split_reduction([total], shape, conv.layer)
+    return partial_gradients, final_maps
+
+
 class FilterGradientPass(ConvTemplate):
     """A filter gradient. An algorithm subclasses this and implements `compute`."""
 
     def __init__(self, conv: Conv, target: Target, threads: int, knobs: Knobs) -> None:
         super().__init__(conv, target, threads, knobs)
-        gradient, value = conv.stores[0].target, conv.stores[0].value
         self.tap_stride = self.sources_per_group * self.result_channels  # The gradient's layout is HWIO.
-        self.partitions = self._choose_split_k(gradient)
+        self.partitions = choose_split_k(self, conv.stores[0].target)
         if self.groups > 1:
             self.groups_per_chunk = self.choose_groups_per_chunk()
         self.sources_per_chunk, self.results_per_chunk = self._choose_chunk_channels()
-        total, shape = Store(gradient, value, "sum"), (self.partitions, *gradient.shape)
-        (self.partial_gradients,), self.final_maps = split_reduction([total], shape, conv.layer)
-
-    def _choose_split_k(self, gradient: Tensor) -> int:
-        """Choose into how many partitions to split the sum over the pixels.
-
-        Each partition writes a whole partial gradient. To repay that, it must sum over enough output pixels,
-        or Winograd tiles, and over even more if the gradient does not fit in the cache. The number of threads
-        plays no part, so it cannot change the sum.
-        """
-        min_cells = 128 if gradient.nbytes <= MAX_CACHED_GRADIENT_BYTES else 768
-        cells = math.prod(self.result_shape[:3]) // math.prod(self.winograd_tile)
-        cheap = max(ENOUGH_PARTITIONS, self.cost // (gradient.size * MIN_COST_PER_ELEMENT))
-        return self.blocks.choose_partitions(max(1, min(self.max_partitions, cells // min_cells, cheap)))
+        self.partial_gradients, self.final_maps = split_gradient(conv, self.partitions)
 
     def _choose_chunk_channels(self) -> Pair:
         """Choose how many source channels and result channels a chunk takes.

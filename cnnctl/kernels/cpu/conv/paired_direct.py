@@ -30,11 +30,11 @@ class PairedDirectConv(DirectConv):
 
     def compute(self, block: Block) -> None:
         k, source, result, (rows, columns) = block.k, block.source, block.result, self.axes
-        self.filters.normalize_sources(k, _view_pixels(source))
+        self.filters.normalize_sources(k, source.view_pixels())
         # A phase of a strided data gradient may have no tap at all, so its sums start from zero.
         has_phases = self.result_steps != (1, 1)
         if has_phases:
-            with k.loop(_view_pixels(result).size * result.pixel_stride, self.lanes) as offset:
+            with k.loop(result.view_pixels().size * result.pixel_stride, self.lanes) as offset:
                 k.store(result.start + offset, 0, self.lanes)
         for group, offset, width in self.loop_panels(block):
             for panel in self.filters.loop_micro_panels(block, group, offset, width):
@@ -57,7 +57,7 @@ class PairedDirectFilterGradient(FilterGradientPass):
         return (SPARE_ELEMENTS, 0), (SPARE_ELEMENTS, 0)
 
     def compute(self, block: Block, gradient: Pointer, accumulate: Expr) -> None:
-        k, dy, sources = block.k, _view_pixels(block.result), self.sources_per_chunk
+        k, dy, sources = block.k, block.result.view_pixels(), self.sources_per_chunk
         normalize_columns(k, dy, self.results_per_chunk, self.lanes)
         with loop_nest(k, self.conv.geometry.kernel) as (i, j):
             x = self._gather_tap(block.source, i, j)
@@ -72,14 +72,10 @@ class PairedDirectFilterGradient(FilterGradientPass):
     def _gather_tap(self, source: ScratchTile, i: Expr, j: Expr) -> StridedView:
         """Return the pixel that tap (i, j) reads for each cell. They are copied if other taps need them."""
         if self.conv.geometry.kernel == (1, 1):
-            return _view_pixels(source)
+            return source.view_pixels()
         k, cells, (rows, columns) = source.k, self.blocks.extent, self.axes
         copy = ScratchTile(k, cells, source.channels, self.dtype, self.lanes, (SPARE_ELEMENTS, 0))
         with k.routine(), loop_nest(k, cells) as (n, y, x), k.loop(source.channels.length, self.lanes) as c:
             pixel = source.at(n, y * rows.step + i * rows.dilation, x * columns.step + j * columns.dilation)
             k.store(copy.at(n, y, x) + c, k.load(pixel + c, self.lanes))
-        return _view_pixels(copy)
-
-
-def _view_pixels(tile: ScratchTile) -> StridedView:
-    return tile.view_cells(tile.start, tile.extent, (1, 1))
+        return copy.view_pixels()

@@ -100,6 +100,9 @@ class ScratchTile:
         pixels = (height * width, steps[0] * width, steps[1])
         return StridedView(start, cells, [count * self.pixel_stride for count in pixels])
 
+    def view_pixels(self) -> StridedView:
+        return self.view_cells(self.start, self.extent, (1, 1))
+
     def prefetch(self, prefetcher: Prefetcher, tensors: Sequence[Tensor], position: TilePosition) -> None:
         """Schedule prefetches for the part of each tensor that this tile covers at `position`."""
         if position.uses_space_to_batch:

@@ -192,7 +192,7 @@ class ConvTemplate(ABC):
         k, formula = args.kernel, self.source_formula
         source, result = self._allocate_tiles(k, sources, results)
         source.run_prologue(args, formula, self.source_shape, self.locate_source(number))
-        prefetcher = Prefetcher(args, self._count_gemm_steps(sources.length))
+        prefetcher = Prefetcher(args, self.count_gemm_steps(sources.length))
         if self.has_next_block:
             tensors = find_feature_maps([formula], self.source_shape)
             source.prefetch(prefetcher, tensors, self.locate_source(number + 1))
@@ -214,7 +214,7 @@ class ConvTemplate(ABC):
         """Return the spare pixels and channels that `compute` needs in the source and the result tile."""
         return (0, 0), (0, 0)
 
-    def _count_gemm_steps(self, source_channels: int) -> int:
+    def count_gemm_steps(self, source_channels: int) -> int:
         """Estimate how many rank-1 updates the microkernels make for one block."""
         panels = ceil_div(self.results_per_chunk // self.groups_per_chunk, self.panel_width)
         count_rows = count_paired_tile_rows if self.knobs.paired else count_tile_rows

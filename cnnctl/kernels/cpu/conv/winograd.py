@@ -35,7 +35,7 @@ from cnnctl.kernels.sizes import ceil_div, round_up
 from cnnctl.kernels.spec import KernelSpec
 
 
-class _MatrixBatch:
+class MatrixBatch:
     """An operand of the batched GEMM, in scratch memory. It has one matrix for each of a tile's products."""
 
     def __init__(self, template: ConvTemplate, k: Kernel, rows: int, columns: int) -> None:
@@ -43,7 +43,9 @@ class _MatrixBatch:
         # A transform touches all matrices at once. An odd number of cache lines spreads them over the sets.
         line = CACHE_LINE // template.dtype.itemsize
         self.matrix_stride = (ceil_div(rows * self.row_stride, line) | 1) * line
-        self.start = k.array("shared", template.dtype, template.products_per_cell * self.matrix_stride)
+        # The extra lanes let a vector load in the last row reach past the end.
+        size = template.products_per_cell * self.matrix_stride + template.lanes
+        self.start = k.array("shared", template.dtype, size)
 
     def at(self, matrix: Value, row: Value) -> Pointer:
         return self.start + matrix * self.matrix_stride + row * self.row_stride
@@ -81,9 +83,7 @@ class _WinogradTemplate(ConvTemplate):
         with scratch.k.routine(), loop_nest(scratch.k, self.blocks.extent) as (n, y, x):
             yield flat_offset(self.blocks.extent, (n, y, x)), scratch.at(n, y * steps[0], x * steps[1])
 
-    def transform_windows(
-        self, source: ScratchTile, first: Value, channels: int, batch: _MatrixBatch
-    ) -> None:
+    def transform_windows(self, source: ScratchTile, first: Value, channels: int, batch: MatrixBatch) -> None:
         """Transform `channels` channels of every window, from channel `first` on, into the rows of `batch`.
 
         The last vector is transformed whole. The GEMM never reads its extra lanes.
@@ -92,7 +92,18 @@ class _WinogradTemplate(ConvTemplate):
         for cell, corner in self.loop_cells(source, self.source_steps):
             with k.loop(channels, self.lanes) as c:
                 target = transform.view_output(batch.at(0, cell) + c, batch.matrix_stride)
-                transform.apply(k, _view_pixels(source, corner + first + c), target, self.lanes)
+                transform.apply(k, view_pixels(source, corner + first + c), target, self.lanes)
+
+    def transform_gradient(
+        self, k: Kernel, sums: MatrixBatch, gradient: Pointer, strides: Pair, shape: Pair, accumulate: Expr
+    ) -> None:
+        """Transform matrices of this `shape` into a filter gradient, whose taps and rows have `strides`."""
+        (channels, width), transform = shape, self.filter_transform.transpose()
+        with k.routine(), k.loop(channels) as row:
+            for c, lanes in loop_strips(k, width, self.lanes):
+                source = transform.view_input(sums.at(0, row) + c, sums.matrix_stride)
+                target = transform.view_output(gradient + row * strides[1] + c, strides[0])
+                transform.apply(k, source, target, lanes, accumulate)
 
 
 class WinogradConv(_WinogradTemplate, FeatureMapPass):
@@ -118,24 +129,28 @@ class WinogradConv(_WinogradTemplate, FeatureMapPass):
         k, cells, sources = block.k, self.blocks.cells, self.sources_per_group
         # Groups that are narrower than a vector are transformed together, and wider ones one at a time.
         together = 1 if sources % self.lanes == 0 else self.groups_per_chunk
-        windows = _MatrixBatch(self, k, cells, together * sources + self.filters.count_spare_channels())
+        windows = MatrixBatch(self, k, cells, together * sources + self.filters.count_spare_channels())
         with k.loop(self.groups_per_chunk, together) as first_group:
             self.transform_windows(block.source, first_group * sources, together * sources, windows)
             if self.knobs.paired:
                 with k.loop(self.products_per_cell) as i:
                     self.filters.normalize_sources(k, view_rows(windows.at(i, 0), cells, windows.row_stride))
             with k.loop(together) as group:
+                self.reuse_windows(block, windows, group * sources, first_group + group)
                 for offset, width in self.loop_group_panels(block):
                     sums = self._multiply(block, windows, group * sources, first_group + group, offset, width)
                     first_result = (first_group + group) * self.results_per_group + offset
                     self._transform_back(sums, block.result, first_result, width)
 
+    def reuse_windows(self, block: Block, windows: MatrixBatch, first_column: Expr, group: Expr) -> None:
+        """A subclass may do more with a group's transformed windows, which start at `first_column`."""
+
     def _multiply(
-        self, block: Block, windows: _MatrixBatch, first_column: Expr, group: Expr, offset: Expr, width: int
-    ) -> _MatrixBatch:
+        self, block: Block, windows: MatrixBatch, first_column: Expr, group: Expr, offset: Expr, width: int
+    ) -> MatrixBatch:
         """Run the batch of GEMMs for one panel of a group, whose windows start at `first_column`."""
         cells, padded_width = self.blocks.cells, round_up(width, self.lanes)
-        sums = _MatrixBatch(self, block.k, cells, self.panel_width)
+        sums = MatrixBatch(self, block.k, cells, self.panel_width)
         for panel in self.filters.loop_micro_panels(block, group, offset, width):
             with block.k.loop(self.products_per_cell) as i:
                 a = view_rows(windows.at(i, 0) + first_column + panel.first_source, cells, windows.row_stride)
@@ -143,7 +158,7 @@ class WinogradConv(_WinogradTemplate, FeatureMapPass):
                 self.filters.multiply(block.gemm, a, panel, i, c, padded_width, panel.first_source > 0)
         return sums
 
-    def _transform_back(self, sums: _MatrixBatch, result: ScratchTile, first: Expr, width: int) -> None:
+    def _transform_back(self, sums: MatrixBatch, result: ScratchTile, first: Expr, width: int) -> None:
         """Transform one panel's sums into pixels of the result tile, from channel `first` on."""
         k, transform = result.k, self.result_transform
         for cell, corner in self.loop_cells(result, self.result_steps):
@@ -151,7 +166,7 @@ class WinogradConv(_WinogradTemplate, FeatureMapPass):
                 source = transform.view_input(sums.at(0, cell) + c, sums.matrix_stride)
                 # A group's channels need not start at a whole vector, so a padded store could reach too far.
                 stored_lanes = result.pad_lanes(lanes) if self.groups == 1 else lanes
-                transform.apply(k, source, _view_pixels(result, corner + first + c), stored_lanes)
+                transform.apply(k, source, view_pixels(result, corner + first + c), stored_lanes)
 
 
 class WinogradFilterGradient(_WinogradTemplate, FilterGradientPass):
@@ -170,18 +185,18 @@ class WinogradFilterGradient(_WinogradTemplate, FilterGradientPass):
         """The rows that each operand of a GEMM has room for."""
         return self.blocks.cells + SPARE_ELEMENTS * self.knobs.paired
 
-    def _normalize(self, k: Kernel, batch: _MatrixBatch, first_row: Value, width: int) -> None:
+    def _normalize(self, k: Kernel, batch: MatrixBatch, first_row: Value, width: int) -> None:
         if self.knobs.paired:
             with k.loop(self.products_per_cell) as i:
                 rows = view_rows(batch.at(i, first_row), self.blocks.cells, batch.row_stride)
                 normalize_columns(k, rows, width, self.lanes)
 
     def compute(self, block: Block, gradient: Pointer, accumulate: Expr) -> None:
-        k = block.k
+        k, strides = block.k, (self.tap_stride, self.result_channels)
         groups = self.groups_per_chunk
         sources, results = self.sources_per_chunk // groups, self.results_per_chunk // groups
         depth = min(self.knobs.depth, sources)
-        windows = _MatrixBatch(self, k, self.matrix_rows, depth)
+        windows = MatrixBatch(self, k, self.matrix_rows, depth)
         with k.loop(groups) as group:
             dy = self._transform_dy(block.result, group * results, results)
             for first, channels in loop_strips(k, sources, depth):
@@ -190,28 +205,28 @@ class WinogradFilterGradient(_WinogradTemplate, FilterGradientPass):
                 for offset, width in self.loop_group_panels(block):
                     sums = self._multiply(block, windows, dy, offset, (channels, width))
                     corner = gradient + first * self.result_channels + group * results + offset
-                    self._transform_back(k, sums, corner, (channels, width), accumulate)
+                    self.transform_gradient(k, sums, corner, strides, (channels, width), accumulate)
 
-    def _transform_dy(self, dy: ScratchTile, first: Expr, channels: int) -> _MatrixBatch:
+    def _transform_dy(self, dy: ScratchTile, first: Expr, channels: int) -> MatrixBatch:
         """Transform `channels` channels of dy from `first` on, packed as (panel, tile, panel width)."""
         k, rows, transform = dy.k, self.matrix_rows, self.result_transform.transpose()
         panels = ceil_div(channels, self.panel_width)
-        batch = _MatrixBatch(self, k, panels * rows, self.panel_width)
+        batch = MatrixBatch(self, k, panels * rows, self.panel_width)
         for cell, corner in self.loop_cells(dy, self.result_steps):
             with k.loop(channels, self.lanes) as c:
                 start = batch.at(0, c // self.panel_width * rows + cell) + c % self.panel_width
                 target = transform.view_output(start, batch.matrix_stride)
-                transform.apply(k, _view_pixels(dy, corner + first + c), target, self.lanes)
+                transform.apply(k, view_pixels(dy, corner + first + c), target, self.lanes)
         with k.loop(panels) as panel:
             self._normalize(k, batch, panel * rows, self.panel_width)
         return batch
 
     def _multiply(
-        self, block: Block, windows: _MatrixBatch, dy: _MatrixBatch, offset: Expr, shape: Pair
-    ) -> _MatrixBatch:
+        self, block: Block, windows: MatrixBatch, dy: MatrixBatch, offset: Expr, shape: Pair
+    ) -> MatrixBatch:
         """Run the batch of GEMMs for the panel at `offset`. Return the sums, as matrices of this `shape`."""
         (channels, width), cells = shape, self.blocks.cells
-        sums = _MatrixBatch(self, block.k, channels, width)
+        sums = MatrixBatch(self, block.k, channels, width)
         with block.k.loop(self.products_per_cell) as i:
             a = view_rows(windows.at(i, 0), channels, 1)  # This reads the windows' matrix transposed.
             b = view_rows(dy.at(i, offset // self.panel_width * self.matrix_rows), cells, dy.row_stride)
@@ -220,18 +235,7 @@ class WinogradFilterGradient(_WinogradTemplate, FilterGradientPass):
             multiply(block.gemm, a, b, c, round_up(width, self.lanes), a_step=windows.row_stride)
         return sums
 
-    def _transform_back(
-        self, k: Kernel, sums: _MatrixBatch, gradient: Pointer, shape: Pair, accumulate: Expr
-    ) -> None:
-        """Transform the sums into the gradient's taps. `shape` is (source channels, result channels)."""
-        (channels, width), transform = shape, self.filter_transform.transpose()
-        with k.routine(), k.loop(channels) as row:
-            for c, lanes in loop_strips(k, width, self.lanes):
-                source = transform.view_input(sums.at(0, row) + c, sums.matrix_stride)
-                target = transform.view_output(gradient + row * self.result_channels + c, self.tap_stride)
-                transform.apply(k, source, target, lanes, accumulate)
 
-
-def _view_pixels(scratch: ScratchTile, corner: Pointer) -> TileView:
+def view_pixels(scratch: ScratchTile, corner: Pointer) -> TileView:
     """View the pixels of a scratch tile that lie below and to the right of `corner`."""
     return lambda row, column: corner + scratch.at(0, row, column).offset
