@@ -130,6 +130,40 @@ def test_with_tta_the_mask_of_a_flipped_image_is_the_flipped_mask(segmenter, tta
     assert np.array_equal(others, list_views(first)[1:]) == tta
 
 
+def test_tta_averages_each_cell_of_a_detector_with_its_mirror_images(tmp_path):
+    layers = []
+    for stride in (2, 4):
+        layers += [
+            {"type": "conv", "name": f"{name}{stride}", "from": "input", "channels": width, "stride": stride}
+            | {"kernel": stride, "padding": 0, "init": {"type": "normal", "std": 0.1}}
+            for name, width in (("scores", "classes"), ("boxes", 4))
+        ]
+    layers += [{"type": "detect", "name": "cells", "from": [x["name"] for x in layers], "strides": [2, 4]}]
+    boxes = np.array([[[1, 1, 6, 5, 0], [5, 2, 11, 7, 1]]] * 24, np.float32)
+    run = train(tmp_path, layers, boxes, "detection")
+    model = cnnctl.load(run)
+
+    restored = []
+    for x, (down, across) in zip(list_views(X[:1]), [(1, 1), (-1, 1), (1, -1), (-1, -1)]):
+        fine, coarse = np.split(model.inspect(x, "cells")[0].values[:, 0], [24])
+        grids = [fine.reshape(4, 6, 6)[::down, ::across], coarse.reshape(2, 3, 6)[::down, ::across]]
+        cells = np.concatenate([grid.reshape(-1, 6) for grid in grids])
+        for step, side, edges in ((down, 8, [1, 3]), (across, 12, [0, 2])):
+            cells[:, edges] = cells[:, edges] if step > 0 else side - cells[:, edges[::-1]]
+        restored.append(cells)
+    corners, logits = np.split(np.array(restored), [4], axis=2)
+    weights = 1 / (1 + np.exp(-logits.max(axis=2, keepdims=True)))
+    expected = ((corners * weights).sum(axis=0) / weights.sum(axis=0)).clip(0, [12, 8, 12, 8])
+    scores = 1 / (1 + np.exp(-logits.mean(axis=0)))
+
+    (found,) = model.predict(X[:1], tta=True)
+    assert len(found.boxes) > 1
+    for box, name, score in zip(found.boxes, found.classes, found.scores):
+        cell = abs(scores[:, int(name)] - score).argmin()
+        assert [score, *box] == pytest.approx([scores[cell, int(name)], *expected[cell]], abs=1e-3)
+    assert np.isfinite(model.evaluate(tmp_path / "data.npz", tta=True).scores.metrics["loss"])
+
+
 @pytest.mark.parametrize(
     ("thresholds", "order"), [({}, "abc"), ({2: 0.2}, "cab"), ({0: 0.6}, "bca"), ({1: 0.3, 2: 0.1}, "bca")]
 )
