@@ -20,6 +20,14 @@ def count_usable_cores() -> int:
     return math.ceil(min(cores, read_core_quota()))
 
 
+def allocate_aligned(nbytes: int) -> Bytes:
+    """Return zeros in the host's memory, which kernels can use in place."""
+    # NumPy asks the system for huge pages on large arrays, which spares the kernels TLB misses.
+    unaligned = np.zeros(nbytes + ALIGNMENT, np.uint8)
+    start = -unaligned.ctypes.data % ALIGNMENT
+    return unaligned[start : start + nbytes]
+
+
 class HostBackend(Backend):
     """A back end whose buffers are NumPy byte arrays."""
 
@@ -32,10 +40,7 @@ class HostBackend(Backend):
         return math.inf  # Kernels read the data set in place, so it takes no more memory.
 
     def allocate(self, nbytes: int) -> Bytes:
-        # NumPy asks the system for huge pages on large arrays, which spares the kernels TLB misses.
-        unaligned = np.zeros(nbytes + ALIGNMENT, np.uint8)
-        start = -unaligned.ctypes.data % ALIGNMENT
-        return unaligned[start : start + nbytes]
+        return allocate_aligned(nbytes)
 
     def adopt(self, data: Bytes) -> Bytes:
         return data

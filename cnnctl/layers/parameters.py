@@ -75,25 +75,27 @@ class Parameter:
         """Convert values from cnnctl's layout to PyTorch's."""
         if self.layout.filters:
             transposed = array.reshape(self.layout.filters).transpose(3, 2, 0, 1)
-            array = _copy_in_blocks(transposed, axis=1)
+            array = np.empty(transposed.shape, array.dtype)
+            _copy_in_blocks(transposed, array, axis=1)
         return np.ascontiguousarray(array).reshape(self.torch_shape)
 
-    def from_torch(self, array: Array) -> Array:
-        """Convert values from PyTorch's layout to cnnctl's."""
+    def from_torch(self, array: Array, out: Array | None = None) -> Array:
+        """Convert values from PyTorch's layout to cnnctl's, in the contiguous array `out` if it is given."""
+        out = np.empty(self.tensor.shape, array.dtype) if out is None else out
         if self.layout.filters:
             height, width, inputs, outputs = self.layout.filters
             transposed = array.reshape(outputs, inputs, height, width).transpose(2, 3, 1, 0)
-            array = _copy_in_blocks(transposed, axis=3)
-        return np.ascontiguousarray(array).reshape(self.tensor.shape)
+            _copy_in_blocks(transposed, out.reshape(transposed.shape), axis=3)
+        else:
+            out[...] = array.reshape(out.shape)
+        return out
 
 
-def _copy_in_blocks(view: Array, axis: int) -> Array:
-    """Make a contiguous copy of a transposed array, one block of `axis` at a time.
+def _copy_in_blocks(view: Array, copy: Array, axis: int) -> None:
+    """Copy a transposed array into a contiguous one, one block of `axis` at a time.
 
     Each block fits in the CPU's cache, which makes a large copy several times faster.
     """
-    copy = np.empty(view.shape, view.dtype)
     source, target = np.moveaxis(view, axis, 0), np.moveaxis(copy, axis, 0)
     for start in range(0, len(source), COPY_BLOCK):
         target[start : start + COPY_BLOCK] = source[start : start + COPY_BLOCK]
-    return copy

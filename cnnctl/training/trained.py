@@ -44,6 +44,7 @@ class TrainedNetwork:
         self._make_inference = make_inference
         self._signature = signature
         self._weights = weights
+        self._flat_weights: NDArray[Any] | None = None  # On the host, all batch sizes share this copy.
         self._backend = select_backend(job)
         size = signature.preprocessing.size
         recorded = keep_recorded_precision(job, self._backend, size, platform)
@@ -92,9 +93,9 @@ class TrainedNetwork:
 
     def _link(self, inference: Inference, program: UnfusedProgram) -> tuple[Predictor, Runtime]:
         plan = plan_inference(program, self._job, self._backend, self._precision)
-        runtime = Runtime(self._backend, [plan])
-        for parameter in inference.layout.parameters:
-            runtime.write(parameter.tensor, parameter.from_torch(self._weights[parameter.name]))
+        if self._flat_weights is None:
+            self._flat_weights = inference.layout.pack(self._weights, self._precision.real)
+        runtime = Runtime(self._backend, [plan], {inference.weights: self._flat_weights})
         return Predictor(inference, plan, runtime), runtime
 
 

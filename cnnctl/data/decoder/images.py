@@ -13,6 +13,7 @@ from cnnctl.data.decoder.base import Item, Picture, Raster, Unreadable, explain_
 from cnnctl.data.decoder.convert import to_picture
 from cnnctl.data.decoder.pillow import count_frames, open_image, read_frames
 from cnnctl.data.decoder.rasters import may_hide_data_in_alpha, read_raster, select_pages
+from cnnctl.data.decoder.small_jpeg import read_small_jpeg
 from cnnctl.data.preprocessing import DECODER, PILLOW_DECODER, WHITE
 from cnnctl.data.samples import Array
 
@@ -65,6 +66,8 @@ def _read_file(file: BinaryIO, pages: bool, size: tuple[int, int] | None, decode
     if decoder == PILLOW_DECODER:
         image = open_image(file, other_formats=())
         return read_frames(image, count_frames(image), pages, size)
+    if picture := read_small_jpeg(file):
+        return picture
     if raster := read_raster(file, pages):
         return to_picture(_interpret_values(raster), raster.alpha)
     image = open_image(file)

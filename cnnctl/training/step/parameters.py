@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from cnnctl.backends.host import allocate_aligned
 from cnnctl.graph.dtypes import DType
 from cnnctl.graph.tensor import Shape, Tensor
 from cnnctl.kernels.sizes import round_up
@@ -53,7 +54,10 @@ class FlatLayout:
 
     def pack(self, arrays: Arrays, dtype: DType, prefix: str = "") -> NDArray[Any]:
         """Make a flat array from named arrays in PyTorch's layout, whose names start with `prefix`."""
-        return self.fill(lambda parameter: parameter.from_torch(arrays[prefix + parameter.name]), dtype)
+        flat = allocate_aligned(self.size * dtype.itemsize).view(dtype.name)
+        for parameter in self.parameters:
+            parameter.from_torch(arrays[prefix + parameter.name], out=self._view(flat, parameter))
+        return flat
 
     def unpack(self, flat: NDArray[Any], prefix: str = "") -> Arrays:
         """Split a flat array into named arrays in PyTorch's layout. This is the inverse of `pack`."""

@@ -9,7 +9,6 @@ from __future__ import annotations
 import base64
 import contextlib
 import json
-import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -199,8 +198,10 @@ def _verify_checkpoint(
 
 def _compute_checksum(record: str, tensors: Iterable[tuple[str, NDArray[Any]]]) -> str:
     """The tensors must come in the order of their names."""
-    crc = zlib.crc32(record.encode())
+    from imagecodecs import deflate_crc32 as crc32  # It gives zlib's result, several times as fast.
+
+    crc = crc32(record.encode())
     for name, array in tensors:
-        crc = zlib.crc32(f"{name} {array.dtype.name} {list(array.shape)}".encode(), crc)
-        crc = zlib.crc32(array.data, crc)
+        crc = crc32(f"{name} {array.dtype.name} {list(array.shape)}".encode(), crc)
+        crc = crc32(array.reshape(-1).view(np.uint8), crc)
     return f"{crc:08x}"
