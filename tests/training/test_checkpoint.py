@@ -41,6 +41,13 @@ def test_a_checkpoint_read_for_prediction_drops_the_optimizer_state_but_still_ch
         read_checkpoint(tmp_path / "damaged", for_resuming=False)
 
 
+def test_what_was_read_outlives_a_change_to_the_file(tmp_path):
+    (path := tmp_path / "copy").write_bytes(CHECKPOINT.read_bytes())
+    checkpoint = read_checkpoint(path)
+    path.write_bytes(bytes(path.stat().st_size))
+    np.testing.assert_equal(checkpoint.tensors, read_checkpoint(CHECKPOINT).tensors)
+
+
 def test_a_later_format_asks_for_an_upgrade(tmp_path):
     save_file({"bias": np.zeros(3)}, tmp_path / "later", {"cnnctl_format": "2"})
     with pytest.raises(InputError, match=r"format 2, .* Upgrade"):

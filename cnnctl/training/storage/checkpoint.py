@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import itertools
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -19,9 +20,12 @@ import safetensors.numpy
 from numpy.typing import NDArray
 from pydantic import BaseModel, ValidationError
 
+from cnnctl.backends.base import ALIGNMENT
+from cnnctl.backends.host import allocate_aligned
 from cnnctl.data import Expected, Signature
 from cnnctl.data.split import SplitRecord, TrainedOn
 from cnnctl.errors import InputError
+from cnnctl.kernels.sizes import round_up
 
 FORMAT = 1
 TRAINING = "training/"  # Tensors whose names start with this are needed only for resuming.
@@ -163,15 +167,44 @@ def _read_safetensors(path: Path, for_resuming: bool = False) -> tuple[Arrays, d
             metadata = file.metadata() or {}
             if "cnnctl_format" not in metadata:
                 return {name: file.get_tensor(name) for name in names}, metadata, None
-            tensors = {n: file.get_tensor(n) for n in names if for_resuming or not _is_optimizer_state(n)}
-            stored = ((n, tensors[n] if n in tensors else file.get_tensor(n)) for n in sorted(names))
-            return tensors, metadata, _compute_checksum(metadata.get("record", ""), stored)
+        stored = _map_tensors(path)
+        kept = {name: x for name, x in stored.items() if for_resuming or not _is_optimizer_state(name)}
+        return _copy_together(kept), metadata, _compute_checksum(metadata.get("record", ""), stored.items())
     except safetensors.SafetensorError as error:
         raise Damaged(f"{path} is damaged, or not a safetensors file ({error}). Use another copy.") from None
     except (TypeError, AttributeError) as error:  # The file has a type that NumPy lacks.
         raise InputError(f"{path}: {error}. Save the weights as float32, float16 or bfloat16.") from None
     except OSError as error:
         raise InputError(f"cannot read {path}: {error}") from None
+
+
+def _map_tensors(path: Path) -> Arrays:
+    """Return views of a checkpoint's tensors in the order of their names. The library could only copy them.
+
+    The library must have checked the header. The file stays mapped for as long as any view exists.
+    """
+    content, tensors = np.asarray(np.memmap(path, mode="r")), {}
+    start = 8 + int.from_bytes(content[:8].tobytes(), "little")
+    header = json.loads(content[8:start].tobytes())
+    dtypes = {name: dtype for dtype, name in DTYPES.items()}
+    for name in sorted(header.keys() - {"__metadata__"}):
+        entry = header[name]
+        if entry["dtype"] not in dtypes:
+            continue  # No checkpoint has this type, so the checksum will not match.
+        offset = start + entry["data_offsets"][0]
+        tensors[name] = np.ndarray(entry["shape"], dtypes[entry["dtype"]], content, offset)
+    return tensors
+
+
+def _copy_together(tensors: Arrays) -> Arrays:
+    """Copy arrays into one allocation. That gets huge pages, which spares thousands of page faults."""
+    sizes = (round_up(array.nbytes, ALIGNMENT) for array in tensors.values())
+    starts = list(itertools.accumulate(sizes, initial=0))
+    memory, copies = allocate_aligned(starts[-1]), {}
+    for (name, array), start in zip(tensors.items(), starts):
+        copies[name] = np.ndarray(array.shape, array.dtype, memory, start)
+        copies[name][...] = array
+    return copies
 
 
 def _is_optimizer_state(name: str) -> bool:
@@ -203,5 +236,5 @@ def _compute_checksum(record: str, tensors: Iterable[tuple[str, NDArray[Any]]]) 
     crc = crc32(record.encode())
     for name, array in tensors:
         crc = crc32(f"{name} {array.dtype.name} {list(array.shape)}".encode(), crc)
-        crc = crc32(array.reshape(-1).view(np.uint8), crc)
+        crc = crc32(array.reshape(-1).view(np.uint8), crc)  # type: ignore[arg-type]
     return f"{crc:08x}"
