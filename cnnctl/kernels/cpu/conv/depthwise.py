@@ -29,8 +29,9 @@ from cnnctl.kernels.reductions import split_reduction
 from cnnctl.kernels.sizes import balance_block_size, ceil_div
 from cnnctl.kernels.spec import KernelSpec
 
-ROW_BYTES = 4 << 10  # One row of a block, over a chunk's channels, is about this large.
-MIN_RUN_BYTES = 256  # Shorter contiguous runs of channels are slow to fetch.
+# One row of a block, over a chunk's channels, is about this large. The line buffer and the prefetched rows of
+# up to five feature maps then fit in the L1 cache together.
+ROW_BYTES = 2 << 10
 HALO_RATIO = 7  # A block is about this many times as large as its halo, which its neighbour reads as well.
 WANTED_CHUNKS = 64
 WANTED_PARTITIONS = 16  # With this many, the chunks divide evenly among 2, 4, 8 or 16 threads.
@@ -76,7 +77,7 @@ class DepthwiseConv(ConvTemplate):
         block_width = balance_block_size(width, self.knobs.cells)
         strips = images * ceil_div(width, block_width)
         fitting = ROW_BYTES // (block_width * g.stride[1] * itemsize)
-        limit = max(min(fitting, channels // ceil_div(wanted, strips)), MIN_RUN_BYTES // itemsize)
+        limit = min(fitting, channels // ceil_div(wanted, strips))
         self.results_per_chunk = balance_block_size(channels, limit, CACHE_LINE // itemsize)
         ranges = ceil_div(channels, self.results_per_chunk)
 

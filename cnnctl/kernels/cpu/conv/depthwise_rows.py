@@ -67,6 +67,13 @@ class RowPipeline:
         self.rows, self.columns = template.axes
         _, self.source_height, self.source_width, _ = template.source_shape
         self.sources = _select_large(find_feature_maps(self.conv.operands[:1], template.source_shape))
+        # This is the filter gradient's operand on the side of the result, if there is a filter gradient.
+        self.others = (
+            [self.filter_gradient.operands[0 if self.convolves else 1]] if self.filter_gradient else []
+        )
+        # Stores along a row lie far apart, so a non-temporal one must fill a cache line by itself.
+        self.may_bypass = template.target.vector_bytes == CACHE_LINE
+        self.results = _select_large(self._find_result_tensors())
         self.width, self.window = template.blocks.extent[2], self.rows.count_window_pixels(1)
         self.taps, self.padded_channels = (
             self.rows.kernel * self.columns.kernel,
@@ -115,6 +122,16 @@ class RowPipeline:
                     if self.filter_gradient:
                         self._sum_filter_gradient(row, phase)
 
+    def _find_result_tensors(self) -> list[Tensor]:
+        """Return the feature maps on the side of the result that are read or written through the cache."""
+        epilogue = self.conv.epilogue
+        tensors = find_feature_maps([*epilogue.formulas, *self.others], self.template.result_shape)
+        for store in epilogue.stores if self.convolves else ():
+            bypasses = self.may_bypass and should_bypass_cache(epilogue, store.target, self.lanes)
+            if not (store.reduce or bypasses or store.target in tensors):
+                tensors.append(store.target)
+        return tensors
+
     def _allocate(self, size: int) -> Pointer:
         return self.k.array("shared", self.template.dtype, size)
 
@@ -145,11 +162,12 @@ class RowPipeline:
             (value,) = self.args.evaluate(self.conv.operands[:1], position, lanes=row.lanes, width=self.lanes)
             self.k.store(self._locate_line(row.c, y) + x * self.lanes, value, self.lanes)
 
+    def _locate_below(self, tensors: Sequence[Tensor], position: Sequence[Expr], rows: int) -> list[Pointer]:
+        return [self.args.element(x, position) + rows * math.prod(x.storage_shape[2:]) for x in tensors]
+
     def _prefetch(self, tensors: Sequence[Tensor], position: Sequence[Expr], rows_down: int) -> None:
-        for tensor in tensors:
-            self.k.prefetch(
-                self.args.element(tensor, position) + rows_down * math.prod(tensor.storage_shape[2:])
-            )
+        for pointer in self._locate_below(tensors, position, rows_down):
+            self.k.prefetch(pointer)
 
     def _convolve(self, row: _Row, phase: Expr) -> None:
         """Fill the row buffer with one row of the result. A strip of it at a time is summed in registers."""
@@ -158,7 +176,8 @@ class RowPipeline:
             sums = [k.variable(zero, self.lanes) for _ in range(cells * self.columns.phases)]
             for i, line in self._loop_filter_rows(row, phase):
                 weights: dict[int, Expr] = {}  # Each is loaded when it is first needed, to spare registers.
-                for pixel, products in self._load_pixels(row, i, line, x, cells, prefetch=True):
+                upcoming = self._list_upcoming_sources(row, i, x, cells)
+                for pixel, products in self._load_pixels(line, x, cells, upcoming):
                     for tap, j in products:
                         if tap not in weights:
                             pointer = self.args.element(filters, (i, tap, 0, self.channels.start + row.c))
@@ -173,30 +192,21 @@ class RowPipeline:
         The two share one loop because they often share work, such as an activation and its derivative.
         """
         k, epilogue, shape = self.k, self.conv.epilogue, self.template.result_shape
-        operands = [self.filter_gradient.operands[0 if self.convolves else 1]] if self.filter_gradient else []
-        # Stores along a row lie far apart, so a non-temporal one must fill a cache line by itself.
-        may_bypass = self.template.target.vector_bytes == CACHE_LINE
-        tensors = find_feature_maps([*epilogue.formulas, *operands], shape)
-        for store in epilogue.stores if self.convolves else ():
-            bypasses = may_bypass and should_bypass_cache(epilogue, store.target, self.lanes)
-            if not (store.reduce or bypasses or store.target in tensors):
-                tensors.append(store.target)
-
         length = self.width * self.columns.phases
         inside = clip_extent(length, row.result_left, shape[2])
         with self.reductions.gather(row.c, self.lanes) as accumulate, k.loop(inside) as x:
             position = [row.image, row.result_top + phase, row.result_left + x, self.channels.start + row.c]
-            self._prefetch(_select_large(tensors), position, PREFETCH_DISTANCE * self.rows.phases)
+            self._prefetch(self.results, position, PREFETCH_DISTANCE * self.rows.phases)
             pixel = self.row_buffer + x * self.lanes
-            values = self.args.evaluate(operands, position, lanes=row.lanes, width=self.lanes)
+            values = self.args.evaluate(self.others, position, lanes=row.lanes, width=self.lanes)
             if self.convolves:
                 widths, result = (row.lanes, self.lanes), k.load(pixel, self.lanes)
                 accumulate(
-                    write_stores(self.args, epilogue, position, *widths, result, may_bypass=may_bypass)
+                    write_stores(self.args, epilogue, position, *widths, result, may_bypass=self.may_bypass)
                 )
             for value in values:
                 k.store(pixel, value, self.lanes)
-        if operands:
+        if self.others:
             with k.loop(length, start=inside) as x:
                 k.store(self.row_buffer + x * self.lanes, 0, self.lanes)
 
@@ -210,7 +220,9 @@ class RowPipeline:
             last_result = dict(itertools.chain(*self._list_products(cells).values()))
             for i, line in self._loop_filter_rows(row, phase):
                 chains: dict[int, deque[Variable]] = defaultdict(deque)  # A tap's partial sums take turns.
-                for pixel, products in self._load_pixels(row, i, line, x, cells, prefetch=not self.convolves):
+                upcoming = self._list_upcoming_results(row, phase, i, x, cells)
+                upcoming += [] if self.convolves else self._list_upcoming_sources(row, i, x, cells)
+                for pixel, products in self._load_pixels(line, x, cells, upcoming):
                     for tap, j in products:
                         sums, product = chains[tap], pixel * values[j]
                         if len(sums) < chains_per_tap:
@@ -230,22 +242,40 @@ class RowPipeline:
                 yield tap, self._locate_line(row.c, y)
 
     def _load_pixels(
-        self, row: _Row, filter_row: Expr, line: Pointer, x: Expr, cells: int, prefetch: bool
+        self, line: Pointer, x: Expr, cells: int, upcoming: Sequence[Pointer]
     ) -> Iterator[tuple[Expr, Products]]:
         """Load each pixel of a line that the strip at cell `x` reads. Yield it with the products it is in.
 
-        The prologue's prefetches come in bursts, of which a processor drops some. So with `prefetch`, the
-        next source rows are asked for once more, spread over the arithmetic of all the filter's rows.
+        The prefetches of the prologue and the epilogue come in bursts, of which a processor drops some. So
+        the `upcoming` addresses are asked for once more, spread over the arithmetic.
         """
-        columns, pixels = self.columns, self._list_products(cells)
-        share = ceil_div(self.line_width if cells == self.width else cells * columns.step, self.rows.kernel)
-        wanted = list(itertools.product(range(self.rows.step), range(share))) if prefetch else []
+        pixels = self._list_products(cells)
         for number, (offset, products) in enumerate(pixels.items()):
-            for down, across in wanted[number :: len(pixels)]:
-                left = row.source_left + (x * columns.step + filter_row * share + across) * columns.spacing
-                position = (row.image, row.source_top, left, self.channels.start + row.c)
-                self._prefetch(self.sources, position, self.window * self.rows.spacing + down)
-            yield self.k.load(line + (x * columns.step + offset) * self.lanes, self.lanes), products
+            for pointer in upcoming[number :: len(pixels)]:
+                self.k.prefetch(pointer)
+            yield self.k.load(line + (x * self.columns.step + offset) * self.lanes, self.lanes), products
+
+    def _list_upcoming_sources(self, row: _Row, filter_row: Expr, x: Expr, cells: int) -> list[Pointer]:
+        """List one filter row's share of the source pixels that a strip needs in the next row of cells."""
+        columns, upcoming = self.columns, []
+        share = ceil_div(self.line_width if cells == self.width else cells * columns.step, self.rows.kernel)
+        for down, across in itertools.product(range(self.rows.step), range(share)):
+            left = row.source_left + (x * columns.step + filter_row * share + across) * columns.spacing
+            position = (row.image, row.source_top, left, self.channels.start + row.c)
+            upcoming += self._locate_below(self.sources, position, self.window * self.rows.spacing + down)
+        return upcoming
+
+    def _list_upcoming_results(
+        self, row: _Row, phase: Expr, filter_row: Expr, x: Expr, cells: int
+    ) -> list[Pointer]:
+        """List one filter row's share of the result pixels that a strip needs in the next row of cells."""
+        phases, upcoming = self.rows.phases, []
+        share = ceil_div(cells * self.columns.phases, ceil_div(self.rows.kernel, phases))
+        for across in range(share):
+            left = row.result_left + x * self.columns.phases + filter_row // phases * share + across
+            position = (row.image, row.result_top + phase, left, self.channels.start + row.c)
+            upcoming += self._locate_below(self.results, position, phases)
+        return upcoming
 
     def _list_products(self, cells: int) -> dict[int, Products]:
         """Map each source pixel of a strip of cells, from left to right, to the products that it is in.
