@@ -75,6 +75,7 @@ class Backend(ABC):
     # Whether its heuristic cannot be relied on. A run then searches briefly, and checks all that it uses.
     searches_when_untuned: bool = False
     fuses_untimed: bool = True  # If this is false, only a search or a pin makes a convolution fuse anything.
+    tuned_only: tuple[str, ...] = ()  # Only a search or a pin may choose the algorithms with these names.
     overwrites_vectors: bool = True  # Whether a per-channel result may be stored over a dead operand.
 
     @property

@@ -12,6 +12,8 @@ from cnnctl.backends.base import Algorithm
 from cnnctl.backends.cpu import CpuBackend, codegen
 from cnnctl.backends.cpu.codegen import compile_object, detect_host_target
 from cnnctl.backends.cpu.library import KernelLibrary
+from cnnctl.compiler.autotune.problems import Pin, ProblemSet
+from cnnctl.compiler.autotune.selection import AlgorithmLimits, AlgorithmSelector
 from cnnctl.graph.dtypes import DType
 from cnnctl.graph.ops import Geometry, Map, Store
 from cnnctl.graph.tensor import Tensor
@@ -103,6 +105,19 @@ def test_amx_counts_only_if_the_system_allows_it(monkeypatch, is_allowed):
     monkeypatch.setattr(codegen, "Target", lambda *_: XEON)
     monkeypatch.setattr(codegen, "_request_amx", lambda: is_allowed)
     assert detect_host_target().has_amx == is_allowed
+
+
+def test_amx_is_chosen_only_by_a_pin_even_if_nothing_else_fits(monkeypatch):
+    def select(pins):
+        (problem,) = ProblemSet([conv], pins, list).problems
+        return selector.select(problem).algorithm.name
+
+    conv = cases.mixed("forward", Geometry(2, (5, 5), 32, 32, (1, 1)), BF16)
+    selector = AlgorithmSelector(CpuBackend(1, XEON), BF16, AlgorithmLimits(workspace=1))
+    monkeypatch.setattr(selector, "count_workspace", lambda _, choice: 2 * (choice.algorithm.name != "amx"))
+    assert select({("", "forward"): Pin("amx")}) == "amx"
+    with pytest.raises(cnnctl.InputError, match="no algorithm may run"):
+        select({})
 
 
 def test_pairs_are_the_default_only_where_they_are_faster():

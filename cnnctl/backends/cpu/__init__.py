@@ -35,6 +35,7 @@ class CpuBackend(HostBackend):
     name = "cpu"
     has_channel_slices = True
     precisions = (DType.float32, DType.bfloat16, DType.float64)
+    tuned_only = ("amx",)  # No real processor has run it yet.
 
     def __init__(
         self, threads: int | None = None, target: Target | None = None, library: KernelLibrary | None = None

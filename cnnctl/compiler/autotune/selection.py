@@ -121,6 +121,8 @@ class AlgorithmSelector:
                 return self.choose_untimed(problem, first)
         reasons = []
         for choice in (each for each in self.list_candidates(problem) if problem.allows(each.algorithm)):
+            if choice.algorithm.name in self.backend.tuned_only and not problem.pin:
+                continue
             rejection = self.check(problem, choice)
             if rejection is None:
                 return self.choose_untimed(problem, choice.algorithm)
