@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 
 from cnnctl.graph.dtypes import is_float
-from cnnctl.graph.expr import Expr, walk
+from cnnctl.graph.expr import Expr, apply, walk
 from cnnctl.graph.maths import cos, exp, sign, sin, where
 
 # Each rule takes the result's gradient g, the result y and the arguments, and returns each argument's
@@ -26,6 +26,7 @@ RULES: dict[str, Callable[..., tuple[Expr | None, ...]]] = {
     "log": lambda g, y, a: (g / a,),
     "tanh": lambda g, y, a: (g * (1 - y * y),),
     "sigmoid": lambda g, y, a: (g * (y - y * y),),
+    "gelu": lambda g, y, a: (g * apply("gelu_derivative", a),),
     "erf": lambda g, y, a: (g * (2 / math.sqrt(math.pi) * exp(-a * a)),),
     "sin": lambda g, y, a: (g * cos(a),),
     "cos": lambda g, y, a: (-g * sin(a),),

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from cnnctl.graph.expr import Expr, Value, apply, node, where
 
 __all__ = [
-    "clamp", "cos", "erf", "exp", "floor", "is_finite", "log", "maximum", "minimum", "sigmoid", "sign", "sin",
-    "sqrt", "stop_gradient", "tanh", "where",
+    "clamp", "cos", "erf", "exp", "floor", "gelu", "is_finite", "log", "maximum", "minimum", "sigmoid",
+    "sign", "sin", "sqrt", "stop_gradient", "tanh", "where",
 ]  # fmt: skip
 
 
@@ -61,9 +62,8 @@ def sigmoid(x: Expr) -> Expr:
     return apply("sigmoid", x)
 
 
-def expand_sigmoid(x: Expr) -> Expr:
-    """Write the sigmoid as (tanh(x / 2) + 1) / 2, which cannot overflow, for a target that lacks it."""
-    return 0.5 * tanh(0.5 * x) + 0.5
+def gelu(x: Expr) -> Expr:
+    return apply("gelu", x)
 
 
 def sign(x: Expr) -> Expr:
@@ -76,3 +76,15 @@ def is_finite(x: Expr) -> Expr:
 
 def stop_gradient(x: Expr) -> Expr:
     return node("detach", x.dtype, (x,))
+
+
+def _normal_cdf(x: Expr) -> Expr:
+    return 0.5 * erf(x * math.sqrt(0.5)) + 0.5
+
+
+# These primitives are defined by others. They exist so that a target can have a shorter formula for them.
+COMPOSITES: dict[str, Callable[[Expr], Expr]] = {
+    "sigmoid": lambda x: 0.5 * tanh(0.5 * x) + 0.5,  # This form cannot overflow.
+    "gelu": lambda x: x * _normal_cdf(x),
+    "gelu_derivative": lambda x: x * (1 / math.sqrt(2 * math.pi)) * exp(x * x * -0.5) + _normal_cdf(x),
+}

@@ -20,7 +20,7 @@ import numpy as np
 
 from cnnctl.graph.dtypes import DType, is_float
 from cnnctl.graph.expr import Expr, walk
-from cnnctl.graph.maths import expand_sigmoid
+from cnnctl.graph.maths import COMPOSITES
 from cnnctl.kernels.dialects import Dialect
 from cnnctl.kernels.gpu.language import HALF_TYPES, MAX_ACCESS_BYTES, GpuKernel, ReadBlocks
 from cnnctl.kernels.language import (
@@ -284,8 +284,8 @@ class _Printer:
                 return [
                     self._define("float", f"{half}_{name}({w})") for w in words for half in ("low", "high")
                 ]
-            case "sigmoid":
-                return self._print_lanes(expand_sigmoid(expr.args[0]), expr.lanes)
+            case op if op in COMPOSITES:
+                return self._print_lanes(COMPOSITES[op](expr.args[0]), expr.lanes)
             case "shuffle":
                 lanes = [name for arg in expr.args for name in self._names[arg]]
                 return [lanes[pick] for pick in expr.attr]

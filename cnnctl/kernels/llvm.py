@@ -17,7 +17,7 @@ import numpy as np
 
 from cnnctl.graph.dtypes import DType, is_float
 from cnnctl.graph.expr import Expr, const, split_constant, walk
-from cnnctl.graph.maths import expand_sigmoid
+from cnnctl.graph.maths import COMPOSITES
 from cnnctl.kernels.bfloat16 import EMULATIONS, round_to_bits
 from cnnctl.kernels.cpu.target import CACHE_LINE, Target
 from cnnctl.kernels.language import (
@@ -352,8 +352,8 @@ class _Function:
             return self.emit_call(_format_type(expr.dtype, lanes), intrinsic, arguments)
         if is_single and op in POLYNOMIALS:
             return self.emit_value(POLYNOMIALS[op](expr.args[0]))
-        if op == "sigmoid":
-            return self.emit_value(expand_sigmoid(expr.args[0]))
+        if op in COMPOSITES:
+            return self.emit_value(COMPOSITES[op](expr.args[0]))
         scalar, function = TYPES[expr.dtype], f"{op}f" if is_single else op
         results = [self.emit_call(scalar, function, [f"{scalar} {x}"]) for x in self.emit_lanes(expr.args[0])]
         return self.emit_vector(results, expr.dtype)

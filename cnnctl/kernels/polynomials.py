@@ -1,7 +1,8 @@
-"""Vectorised float32 versions of exp, log, tanh, erf and the sigmoid. The C library has only scalar ones.
+"""Vectorised float32 versions of exp, log, tanh, erf and the activations that are made of them.
 
-Each is accurate to a few units in the last place, and returns NaN for NaN. The sigmoid of a very negative x
-has a relative error of up to 5e-6.
+LLVM would call the C library once for each lane. These return NaN for NaN, and the first four are accurate to
+a few units in the last place. The sigmoid has a relative error of up to 5e-6, where it is tiny. GELU's factor
+of x, and its derivative, have an absolute error of up to 3e-7.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from collections.abc import Callable, Sequence
 
 from cnnctl.graph.dtypes import DType
 from cnnctl.graph.expr import Expr
-from cnnctl.graph.maths import clamp, where
+from cnnctl.graph.maths import clamp, maximum, where
 from cnnctl.kernels.language import bitcast
 
 # ln 2 is split in two. The first part has so few bits that its product with an exponent is exact.
@@ -23,6 +24,13 @@ ERF_NUMERATOR = [1.12837917, 0.189879626, 0.0526793223, 0.00374284298, 0.0002843
 ERF_DENOMINATOR = [1.0, 0.50160938, 0.113891423, 0.0149240142, 0.00115693257, 3.81022742e-05]
 TANH_NUMERATOR = [1.0, 0.133839801, 0.00349899588, 2.06612592e-05, 1.34198172e-08]
 TANH_DENOMINATOR = [1.0, 0.467173016, 0.0258902056, 0.000329103804, 7.80472745e-07]
+# These are such fits of (f(x) - 1/2) / x, for the normal distribution function and for GELU's derivative.
+# Each denominator ends in 1, which saves a multiplication.
+NORMAL_CDF_END, GELU_DERIVATIVE_END = 5.3, 5.8
+NORMAL_CDF_NUMERATOR = [752954.969, 98277.8227, 10757.015, 644.784644, 11.8242952]
+NORMAL_CDF_DENOMINATOR = [1887380.36, 560895.538, 73287.2043, 5404.54821, 231.27237, 1.0]
+GELU_DERIVATIVE_NUMERATOR = [89124.6048, -3462.28119, 1589.54098, 2.14668925, 4.0163279, 0.021550568]
+GELU_DERIVATIVE_DENOMINATOR = [111701.015, 32895.2674, 4577.52748, 393.526333, 21.4506127, 1.0]
 # This is a minimax fit of 2**r as (r * r + b * r + c) / (r * r - b * r + c), for r between -1/2 and 1/2.
 EXP2_LINEAR, EXP2_CONSTANT = 8.67783999, 25.03911
 # These describe the bits of a float32.
@@ -82,20 +90,31 @@ def log(x: Expr) -> Expr:
 
 
 def _evaluate_rational(x: Expr, end: float, numerator: Sequence[float], denominator: Sequence[float]) -> Expr:
-    """Compute x * P(x * x) / Q(x * x), for an odd function that rounds to 1 in float32 beyond `end`."""
+    """Compute x * P(x * x) / Q(x * x), for an odd function that is constant in float32 beyond `end`."""
     x = clamp(x, -end, end)
-    p, q = _evaluate_polynomial(x * x, numerator), _evaluate_polynomial(x * x, denominator)
-    return clamp(x * p / q, -1.0, 1.0)
+    return x * (_evaluate_polynomial(x * x, numerator) / _evaluate_polynomial(x * x, denominator))
 
 
 def tanh(x: Expr) -> Expr:
-    return _evaluate_rational(x, 9.0, TANH_NUMERATOR, TANH_DENOMINATOR)
+    return clamp(_evaluate_rational(x, 9.0, TANH_NUMERATOR, TANH_DENOMINATOR), -1.0, 1.0)
 
 
 def erf(x: Expr) -> Expr:
-    return _evaluate_rational(x, 3.92, ERF_NUMERATOR, ERF_DENOMINATOR)
+    return clamp(_evaluate_rational(x, 3.92, ERF_NUMERATOR, ERF_DENOMINATOR), -1.0, 1.0)
+
+
+def gelu(x: Expr) -> Expr:
+    cdf = _evaluate_rational(x, NORMAL_CDF_END, NORMAL_CDF_NUMERATOR, NORMAL_CDF_DENOMINATOR) + 0.5
+    return maximum(x, -NORMAL_CDF_END) * cdf  # A very negative x must not magnify the error of the fit.
+
+
+def gelu_derivative(x: Expr) -> Expr:
+    return (
+        _evaluate_rational(x, GELU_DERIVATIVE_END, GELU_DERIVATIVE_NUMERATOR, GELU_DERIVATIVE_DENOMINATOR)
+        + 0.5
+    )
 
 
 POLYNOMIALS: dict[str, Callable[[Expr], Expr]] = {
-    each.__name__: each for each in (exp, sigmoid, log, tanh, erf)
+    each.__name__: each for each in (exp, log, tanh, erf, sigmoid, gelu, gelu_derivative)
 }

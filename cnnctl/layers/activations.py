@@ -10,7 +10,7 @@ from pydantic import Field
 
 from cnnctl.graph import maths
 from cnnctl.graph.expr import Expr
-from cnnctl.graph.maths import clamp, erf, exp, maximum, where
+from cnnctl.graph.maths import clamp, exp, maximum, where
 from cnnctl.graph.tensor import Tensor
 from cnnctl.layers.base import Builder, Layer, Learned, Role
 from cnnctl.layers.initializers import Constant
@@ -73,8 +73,9 @@ class GELU(Activation):
 
     def formula(self, x: Expr) -> Expr:
         if self.approximate == "tanh":
-            return 0.5 * x * (1 + maths.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
-        return 0.5 * x * (1 + erf(x * math.sqrt(0.5)))
+            # (1 + tanh(u)) / 2 is sigmoid(2 u).
+            return x * maths.sigmoid(math.sqrt(8 / math.pi) * x * (0.044715 * x * x + 1))
+        return maths.gelu(x)
 
 
 class SiLU(Activation):

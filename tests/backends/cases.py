@@ -130,6 +130,7 @@ MAPS = {
     "log": _pointwise(lambda x: maths.log(abs(x) * 100)),
     "tanh": _pointwise(lambda x: maths.tanh(4 * x)),
     "sigmoid": _pointwise(lambda x: maths.sigmoid(8 * x)),
+    "gelu": _pointwise(lambda x: maths.gelu(3 * x)),
     "erf": _pointwise(lambda x: maths.erf(2 * x)),
     "trigonometry": _pointwise(lambda x: maths.sin(x) - maths.cos(x) / maths.sqrt(2 + x * x)),
     "steps": _pointwise(lambda x: maths.floor(x) + maths.sign(x) * maths.clamp(x, -0.5, 1)),

@@ -68,7 +68,7 @@ def test_every_derivative_matches_finite_differences():
         + maths.sin(x) * maths.cos(x.to(DType.float32).to(DType.float64))
         + maths.stop_gradient(maths.floor(x)) * x / 3
         + maths.floor(x)
-        + maths.sigmoid(3 * x)
+        + maths.sigmoid(3 * x) * maths.gelu(2 * x)
     )
     assert {expr.op for expr in walk([formula])} >= set(RULES)
     values = np.linspace(-2.03, 2.06, 50)

@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cnnctl.graph.dtypes import DType, is_float
-from cnnctl.graph.expr import Expr, walk
+from cnnctl.graph.expr import Expr, rewrite, walk
+from cnnctl.graph.maths import COMPOSITES
 from cnnctl.graph.ops import Conv, Geometry, Map, Pass
 from cnnctl.graph.tensor import Shape, Tensor
 
@@ -27,7 +28,6 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor,
     "shl": np.left_shift, "shr": np.right_shift,
     "erf": np.vectorize(math.erf, otypes=[float]),
-    "sigmoid": lambda a: 1 / (1 + np.exp(-a)),
     "fma": lambda a, b, c: a * b + c,
     "max": lambda a, b: np.where(a < b, b, a),
     "min": lambda a, b: np.where(a > b, b, a),
@@ -47,6 +47,7 @@ def run_op(op: Map | Conv, arrays: Arrays) -> None:
 
 def evaluate(roots: Sequence[Expr], shape: Shape, arrays: Arrays, result: Array | None = None) -> list[Array]:
     """Evaluate formulas at every position of `shape`. An epilogue reads the convolution as `result`."""
+    roots = rewrite(roots, lambda expr: COMPOSITES[expr.op](*expr.args) if expr.op in COMPOSITES else expr)
     grid = np.indices(shape, sparse=True)
     values: dict[Expr, Array] = {}
     order = list(walk(roots))

@@ -25,7 +25,7 @@ from cnnctl.graph.usedef import UseDef
 # Costs are in vector instructions for each element. A primitive that is not listed costs 1.
 COSTS = {
     "const": 0, "div": 4, "sqrt": 4, "sigmoid": 14, "exp": 16, "log": 20, "tanh": 16, "erf": 24, "sin": 40,
-    "cos": 40,
+    "cos": 40, "gelu": 28, "gelu_derivative": 44,
 }  # fmt: skip
 CHEAP_COST = 32  # This much arithmetic hides behind the time that the memory accesses take.
 MAX_SHARED_COST = 24  # A map with other stores stays, so only this much of its work may be done again.

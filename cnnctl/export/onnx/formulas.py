@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from cnnctl.export.onnx.builder import GraphBuilder
 from cnnctl.graph.dtypes import DType, is_float
 from cnnctl.graph.expr import Expr
+from cnnctl.graph.maths import COMPOSITES
 from cnnctl.graph.ops import Map, Op, Store
 from cnnctl.graph.tensor import Shape, Tensor
 
@@ -60,6 +61,8 @@ class FormulaTranslator:
         return self.resolve(tensor.base)
 
     def _add_expression(self, expr: Expr, shape: Shape, done: dict[Expr, str]) -> str:
+        if expr.op in COMPOSITES and expr.op not in PRIMITIVES:
+            expr = COMPOSITES[expr.op](*expr.args)
         if expr not in done:
             args = [] if expr.op == "load" else [self._add_expression(arg, shape, done) for arg in expr.args]
             done[expr] = self._add_node(expr, args, shape)
