@@ -35,6 +35,7 @@ class AmxConv(Bfloat16Conv):
     """
 
     channel_multiple = SIDE
+    min_vectors = TILES_PER_SIDE
 
     def __init__(self, conv: Conv, target: Target, threads: int, knobs: Knobs) -> None:
         super().__init__(conv, target, threads, replace(knobs, vectors=TILES_PER_SIDE, depth=sys.maxsize))
@@ -75,6 +76,8 @@ class AmxFilterGradient(Bfloat16FilterGradient):
 
     A tile of A must be contiguous along the depth, which here runs over the pixels. So x is transposed first.
     """
+
+    min_vectors = TILES_PER_SIDE
 
     def __init__(self, conv: Conv, target: Target, threads: int, knobs: Knobs) -> None:
         super().__init__(conv, target, threads, replace(knobs, vectors=TILES_PER_SIDE))

@@ -23,7 +23,7 @@ from cnnctl.kernels.cpu.stores import ReductionBuffer, should_bypass_cache, spli
 from cnnctl.kernels.cpu.target import Target
 from cnnctl.kernels.formulas import Arguments
 from cnnctl.kernels.language import Kernel
-from cnnctl.kernels.sizes import balance_block_size, ceil_div
+from cnnctl.kernels.sizes import ceil_div
 from cnnctl.kernels.spec import KernelSpec
 
 
@@ -34,15 +34,8 @@ class FeatureMapPass(ConvTemplate):
         super().__init__(conv, target, threads, knobs)
         self.weight: Tensor = conv.operands[1].attr
         self.partitions = self.choose_partitions()
-        channels = self.result_channels
-        if self.groups > 1:
-            self.groups_per_chunk = self.choose_groups_per_chunk()
-            self.results_per_chunk = self.groups_per_chunk * self.results_per_group
-        else:
-            limit = ceil_div(channels, self.choose_channel_splits())
-            self.results_per_chunk = balance_block_size(channels, limit, self.panel_width)
-        self.sources_per_chunk = self.groups_per_chunk * self.sources_per_group
-        partial_shape = (self.partitions, 1, 1, channels)
+        self.cut_channels()
+        partial_shape = (self.partitions, 1, 1, self.result_channels)
         self.partials, self.final_maps = split_reducing_stores(conv.epilogue, partial_shape)
 
     def choose_partitions(self) -> int:

@@ -13,7 +13,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 
 from cnnctl.graph.expr import Expr
-from cnnctl.graph.ops import Conv, Map, Pair, Store
+from cnnctl.graph.ops import Conv, Map, Store
 from cnnctl.graph.tensor import Tensor, unravel
 from cnnctl.kernels.cpu.conv.scratch_tile import ChannelRange
 from cnnctl.kernels.cpu.conv.template import Block, ConvTemplate, Knobs
@@ -22,7 +22,7 @@ from cnnctl.kernels.cpu.target import Target
 from cnnctl.kernels.formulas import Arguments
 from cnnctl.kernels.language import Kernel, Pointer
 from cnnctl.kernels.reductions import split_reduction
-from cnnctl.kernels.sizes import balance_block_size, ceil_div
+from cnnctl.kernels.sizes import ceil_div
 from cnnctl.kernels.spec import KernelSpec
 
 MAX_CACHED_GRADIENT_BYTES = 256 << 10
@@ -37,14 +37,16 @@ MAX_CELL_ELEMENTS = 8192  # This counts a chunk's channels times the pixels of a
 def choose_split_k(template: ConvTemplate, gradient: Tensor) -> int:
     """Choose into how many partitions to split the sum over the pixels.
 
-    Each partition writes a whole partial gradient. To repay that, it must sum over enough output pixels, or
-    Winograd tiles, and over even more if the gradient does not fit in the cache. The number of threads plays
-    no part, so it cannot change the sum.
+    Each partition writes a whole partial gradient. To repay that, it must sum enough products for each
+    element, and even more if the gradient does not fit in the cache. The number of threads plays no part, so
+    it cannot change the sum.
     """
-    min_cells = 128 if gradient.nbytes <= MAX_CACHED_GRADIENT_BYTES else 768
-    cells = math.prod(template.conv.geometry.output_shape[:3]) // math.prod(template.winograd_tile)
+    min_terms = 128 if gradient.nbytes <= MAX_CACHED_GRADIENT_BYTES else 768
+    g = template.conv.geometry
+    cells = math.prod(g.output_shape[:3]) // math.prod(template.winograd_tile)
+    terms = cells * template.products_per_cell // math.prod(g.kernel)
     cheap = max(ENOUGH_PARTITIONS, template.cost // (gradient.size * MIN_COST_PER_ELEMENT))
-    return template.blocks.choose_partitions(max(1, min(template.max_partitions, cells // min_cells, cheap)))
+    return template.blocks.choose_partitions(max(1, min(template.max_partitions, terms // min_terms, cheap)))
 
 
 def split_gradient(conv: Conv, partitions: int) -> tuple[Tensor, list[Map]]:
@@ -62,34 +64,9 @@ class FilterGradientPass(ConvTemplate):
         super().__init__(conv, target, threads, knobs)
         self.tap_stride = self.sources_per_group * self.result_channels  # The gradient's layout is HWIO.
         self.partitions = choose_split_k(self, conv.stores[0].target)
-        if self.groups > 1:
-            self.groups_per_chunk = self.choose_groups_per_chunk()
-        self.sources_per_chunk, self.results_per_chunk = self._choose_chunk_channels()
-        self.partial_gradients, self.final_maps = split_gradient(conv, self.partitions)
-
-    def _choose_chunk_channels(self) -> Pair:
-        """Choose how many source channels and result channels a chunk takes.
-
-        The larger count is halved until every thread has work and the scratch tiles fit in the cache.
-        """
-        sources, results = self.source_channels, self.result_channels
-        if self.groups > 1:
-            return (
-                self.groups_per_chunk * self.sources_per_group,
-                self.groups_per_chunk * self.results_per_group,
-            )
-        wanted_splits = self.choose_channel_splits()
         limit = min(MAX_CHUNK_CHANNELS, MAX_CELL_ELEMENTS // math.prod(self.winograd_tile))
-        while True:
-            splits = self.source_channels // sources * ceil_div(self.result_channels, results)
-            if splits >= wanted_splits and max(sources, results) <= limit:
-                return sources, results
-            if sources > results and sources % (2 * self.lanes) == 0:
-                sources //= 2
-            elif results >= 2 * self.panel_width:
-                results = balance_block_size(self.result_channels, ceil_div(results, 2), self.panel_width)
-            else:
-                return sources, results
+        self.cut_channels(splits_sources=True, limit=limit)
+        self.partial_gradients, self.final_maps = split_gradient(conv, self.partitions)
 
     @abstractmethod
     def compute(self, block: Block, gradient: Pointer, accumulate: Expr) -> None:

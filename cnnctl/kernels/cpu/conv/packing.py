@@ -88,7 +88,8 @@ class PackedFilters:
         if self.template.knobs.repack:
             return specs
         weights = f"{self.template.conv.kind} {self.weight.shape} {self.weight.dtype}"
-        key = f"pack {weights} {self.grid} {self.panel_width} {self.depth} {self.is_paired} {self.transform}"
+        layout = f"{self.grid} {self.panel_width} {self.depth} {self.is_paired}"
+        key = f"pack {weights} {layout} {self._chunk_depth} {self.transform}"
         return [*specs, KernelSpec(key, self._trace, self._packing_tensors, [self.packed])]
 
     @property
@@ -164,21 +165,38 @@ class PackedFilters:
         """Return the distance, in a row of A, from a depth range's first channel to its spare elements."""
         return self.template.source_channels - first_source + first_source // self.depth * SPARE_ELEMENTS
 
+    @property
+    def _chunk_depth(self) -> int:
+        """The rows of a micro-panel that one chunk packs. A paired GEMM needs whole columns to normalise."""
+        has_few_panels = math.prod(self.grid) < 2 * self.template.threads
+        can_cut = not self.is_paired and self.depth % self.lanes == 0
+        return self.lanes if has_few_panels and can_cut else self.depth
+
     def _trace(self) -> Kernel:
-        """Generate the packing kernel. Each chunk packs one micro-panel, or a single chunk packs them all."""
-        count, is_parallel = math.prod(self.grid), self.packed.size >= MIN_PARALLEL_ELEMENTS
-        sources, results = self.template.sources_per_group, self.template.results_per_group
+        """Generate the packing kernel. A single chunk packs small filters."""
+        sources, results, rows = (
+            self.template.sources_per_group,
+            self.template.results_per_group,
+            self._chunk_depth,
+        )
+        grid = (*self.grid[:2], ceil_div(sources, rows))
+        count, is_parallel = math.prod(grid), self.packed.size >= MIN_PARALLEL_ELEMENTS
         k = Kernel(count if is_parallel else 1)
         args = Arguments(k, self._packing_tensors)
         untransformed = self._allocate_untransformed(k)
         with k.loop(1 if is_parallel else count) as i:
-            group, column, row = unravel(k.group + i, self.grid)
-            start = args.element(self.packed, (group, column, row, 0))
-            first_source, first_result = row * self.depth, column * self.panel_width
-            # Each of these loops runs once. It picks the code for a full micro-panel or for a smaller last
-            # one.
+            group, column, row = unravel(k.group + i, grid)
+            first_source, first_result = row * rows, column * self.panel_width
+            position = (
+                group,
+                column,
+                first_source // self.depth,
+                first_source % self.depth * self.panel_width,
+            )
+            start = args.element(self.packed, position)
+            # Each of these loops runs once. It picks the code for a full part or for a smaller last one.
             for _, width in loop_strips(k, results, self.panel_width, first_result, self.panel_width):
-                for _, depth in loop_strips(k, sources, self.depth, first_source, self.depth):
+                for _, depth in loop_strips(k, sources, rows, first_source, rows):
                     panel = MicroPanel(start, group, first_source, first_result, depth, width)
                     self._pack(args, panel, untransformed)
         return k

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from cnnctl.graph.expr import Expr
@@ -13,6 +13,7 @@ from cnnctl.graph.ops import Conv, Map, Pair
 from cnnctl.graph.tensor import Tensor
 from cnnctl.kernels.cpu.conv.axis import count_cells, make_axes
 from cnnctl.kernels.cpu.conv.blocking import choose_pixel_blocks
+from cnnctl.kernels.cpu.conv.chunking import ChunkChannels, Chunking
 from cnnctl.kernels.cpu.conv.scratch_tile import ChannelRange, ScratchTile, TilePosition
 from cnnctl.kernels.cpu.gemm import Gemm, count_tile_rows
 from cnnctl.kernels.cpu.loops import Strips, loop_strips
@@ -28,6 +29,7 @@ from cnnctl.kernels.spec import KernelSpec
 MAX_PARTITIONS = 64
 # Costs are counted in flops: the arithmetic that a core could have done in the same time.
 MIN_PARTITION_COST = 1 << 20
+MIN_DIVIDED_COST = 4 << 20  # The channels of a cheaper pass are not divided among threads.
 COPY_COST = 25  # This is for moving one element between a tensor and a scratch tile.
 RUN_COST = 3000  # This is for starting on a contiguous run of pixels.
 
@@ -63,8 +65,10 @@ class ConvTemplate(ABC):
     """Generates the kernels of one convolution pass, for one target and one choice of knobs."""
 
     uses_space_to_batch: ClassVar[bool] = False
+    min_vectors: ClassVar[int] = 1  # Panels may be narrowed to this width, to give more threads work.
     # The subclass of each pass chooses how the work is divided into chunks.
     partitions: int
+    sources_per_chunk: int
     results_per_chunk: int
     groups_per_chunk: int = 1
 
@@ -135,29 +139,23 @@ class ConvTemplate(ABC):
         """Return the kernels of the maps that combine the partitions' partial results."""
         return [spec for op in final_maps for spec in build_map_specs(op, self.target)]
 
-    def choose_channel_splits(self, options: Sequence[int] = ()) -> int:
-        """Choose into how many ranges to cut the channels, so that every thread has work until the end.
-
-        This is the only choice that depends on the number of threads. It changes the order of no sum.
-        """
-
-        def estimate_time(splits: int) -> float:
-            rounds = ceil_div(self.partitions * splits, self.threads)
-            repeated_prologues = 12 * splits / self.result_channels  # Each range copies the source again.
-            return (rounds + 0.1) / splits * (1 + repeated_prologues)
-
-        if self.cost < 4 * MIN_PARTITION_COST:
-            return 1
-        return min(options or range(1, self.threads + 1), key=estimate_time)
-
-    def choose_groups_per_chunk(self) -> int:
-        """Choose how many groups a chunk takes. Unless it takes all, its channels are whole vectors."""
-        if self.sources_per_group == 1:
-            return self.groups
-        unit = self.lanes // math.gcd(self.lanes, self.sources_per_group, self.results_per_group)
-        counts = [count for count in range(unit, self.groups, unit) if self.groups % count == 0]
-        splits = self.choose_channel_splits([1, *(self.groups // count for count in reversed(counts))])
-        return self.groups // splits
+    def cut_channels(self, splits_sources: bool = False, limit: float = math.inf) -> None:
+        """Choose the channels of a chunk, as `Chunking` describes. That may make the panels narrower."""
+        threads = self.threads if self.cost >= MIN_DIVIDED_COST else 1
+        chunking = Chunking(self.partitions, threads, self.lanes)
+        sources, results, vectors = self.sources_per_group, self.results_per_group, self.knobs.vectors
+        if self.groups == 1:
+            whole = ChunkChannels(sources, results, vectors)
+            sources, results, vectors = chunking.choose_channels(
+                whole, self.min_vectors, splits_sources, limit
+            )
+        elif sources > 1:
+            self.groups_per_chunk = chunking.choose_groups(self.groups, sources, results)
+        else:
+            self.groups_per_chunk = self.groups
+        self.sources_per_chunk = self.groups_per_chunk * sources
+        self.results_per_chunk = self.groups_per_chunk * results
+        self.knobs, self.panel_width = replace(self.knobs, vectors=vectors), vectors * self.lanes
 
     def loop_panels(self, block: Block) -> Iterator[tuple[Expr, Expr, int]]:
         """Loop over a chunk's panels. Yield each one's group in the chunk, offset in it, and width."""
