@@ -38,6 +38,7 @@ class Audit:
     labels: list[DoubtfulLabel]
     outliers: list[Outlier]
     notes: Sequence[str]  # These say how far the check of the labels can be trusted.
+    are_labels_checked: bool  # They are not for masks and boxes, or if there are too few.
 
     def __repr__(self) -> str:
         counts = (

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from cnnctl.auditing.labels import CHECKS
+from cnnctl.auditing.labels import FOLDS, Doubts, check_labels
 from cnnctl.auditing.neighbours import find_outliers, label_near_copies, list_duplicates, standardise_features
 from cnnctl.data import Data, Samples
 from cnnctl.data.samples import Array
@@ -15,8 +17,6 @@ from cnnctl.data.split import Side
 from cnnctl.data.split.components import link_samples
 from cnnctl.data.split.folds import assign_folds
 from cnnctl.data.split.splitter import choose_strata
-
-FOLDS = 5
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,7 @@ class Findings(NamedTuple):
     labels: list[DoubtfulLabel]
     outliers: list[Outlier]
     notes: list[str]  # For each output, one says how well its probe does, or why it has none.
+    are_labels_checked: bool
 
 
 class AllSamples:
@@ -77,25 +78,28 @@ class AllSamples:
         # A copy in another fold would give a sample's own label away, and so might another of its group.
         groups = link_samples(near_copies, self._number_groups())
         strata = np.concatenate([choose_strata(part, self._data.signature.outputs) for part in self.parts])
-        labels, notes = self._check_labels(features, assign_folds(strata, groups, FOLDS, seed))
-        return Findings(duplicates, sorted(labels, key=lambda each: -each.score), outliers, notes)
+        folds, tasks = assign_folds(strata, groups, FOLDS, seed), self._data.signature.outputs
+        doubts = {
+            output: check_labels(task, features, partial(self._gather_targets, output), folds)
+            for output, task in tasks.items()
+        }
+        labels = [label for output, own in doubts.items() for label in self._describe_doubts(output, own)]
+        return Findings(
+            duplicates,
+            sorted(labels, key=lambda each: -each.score),
+            outliers,
+            [f"{output}: {own.summary}" if len(tasks) > 1 else own.summary for output, own in doubts.items()],
+            any(own.is_checked for own in doubts.values()),
+        )
 
-    def _check_labels(self, features: Array, folds: Array) -> tuple[list[DoubtfulLabel], list[str]]:
-        found, notes, tasks = [], [], self._data.signature.outputs
-        for output, task in tasks.items():
-            if task.type not in CHECKS:
-                note = f"Labels for {task.type} are not checked. A run's report shows its worst answers."
-            elif folds.max() < FOLDS - 1:
-                note = f"The labels were not checked. That needs {FOLDS} different images, or groups of them."
-            else:
-                y = np.concatenate([part.targets[output][part.rows] for part in self.parts])
-                samples, scores, suggestions, note = CHECKS[task.type](task, features, y, folds)
-                for at, score, suggested in zip(samples.tolist(), scores.tolist(), suggestions):
-                    path, split, _, pixels = self._describe(at)
-                    label = task.format_target(y[at])
-                    found.append(DoubtfulLabel(path, split, label, pixels, suggested, score, output))
-            notes.append(f"{output}: {note}" if len(tasks) > 1 else note)
-        return found, notes
+    def _gather_targets(self, output: str) -> Array:
+        return np.concatenate([part.targets[output][part.rows] for part in self.parts])
+
+    def _describe_doubts(self, output: str, doubts: Doubts) -> Iterator[DoubtfulLabel]:
+        for sample, score, suggested in zip(
+            doubts.samples.tolist(), doubts.scores.tolist(), doubts.suggestions
+        ):
+            yield DoubtfulLabel(*self._describe(sample, output), suggested, score, output)
 
     def _number_groups(self) -> Array:
         """Number the samples by their data.group. Those of other sources than data.train stand alone."""
@@ -111,10 +115,17 @@ class AllSamples:
     def _is_from_train(self, part: Samples) -> bool:
         return part.digests is self._data.train.digests
 
-    def _describe(self, sample: int) -> tuple[str, str, str, Array]:
-        """Return the fields of a `Finding`. A place in another array than data.train's names its split."""
+    def _describe(self, sample: int, output: str | None = None) -> tuple[str, str, str, Array]:
+        """Return the fields of a `Finding`, with the label of one output or of all.
+
+        A sample without a file is named by its index, after its split's name if it is not from data.train.
+        """
         number = int(self._starts.searchsorted(sample, "right")) - 1
         part, split = self.parts[number], self._splits[number]
         row = int(part.rows[sample - self._starts[number]])
         path = part.name(row) if part.paths or self._is_from_train(part) else f"{split} {row}"
-        return path, split, self._data.format_labels(part, np.array([row], np.int32))[0], part.x[row]
+        if output:
+            label = self._data.signature.outputs[output].format_target(part.targets[output][row])
+        else:
+            (label,) = self._data.format_labels(part, np.array([row], np.int32))
+        return path, split, label, part.x[row]

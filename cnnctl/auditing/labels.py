@@ -14,10 +14,11 @@ import numpy as np
 
 from cnnctl.auditing.ridge import OutOfFoldRidge
 from cnnctl.data.samples import Array
-from cnnctl.tasks import Classification, MultiLabel, Regression
+from cnnctl.tasks import Classification, MultiLabel, Regression, Task
 from cnnctl.tasks.regression import measure_columns
 from cnnctl.tasks.scoring import format_number
 
+FOLDS = 5
 LEAST_CLASS_SIZE = 5  # A class with fewer samples is neither doubted nor suggested.
 LEAST_LOG_ODDS = 2.0  # A class is listed if the odds against it exceed e ** 2, which is about 7 to 1.
 LEAST_DEVIATIONS = 4.0  # A value is listed if it is this many standard deviations of the errors away.
@@ -32,6 +33,21 @@ class Doubts(NamedTuple):
     scores: Array  # These are log odds for classes, and standard deviations for values.
     suggestions: list[str]
     summary: str  # This says how well the probe does, which tells how far it can be trusted.
+    is_checked: bool = True
+
+
+def check_labels(task: Task, features: Array, read_targets: Callable[[], Array], folds: Array) -> Doubts:
+    """Check one output's labels, if they describe whole images as the features do."""
+    checks: dict[str, Callable[[Any, Array, Array, Array], Doubts]] = {
+        "classification": check_classes,
+        "multi_label": check_flags,
+        "regression": check_values,
+    }
+    if task.type not in checks:
+        return _skip(f"For {task.type}, look for wrong ones among the worst answers in a run's report.")
+    if folds.max() < FOLDS - 1:
+        return _skip(f"That needs {FOLDS} different images, or groups of them.")
+    return checks[task.type](task, features, read_targets(), folds)
 
 
 def check_classes(task: Classification, features: Array, y: Array, folds: Array) -> Doubts:
@@ -39,8 +55,7 @@ def check_classes(task: Classification, features: Array, y: Array, folds: Array)
     classes = np.flatnonzero(np.bincount(y) >= LEAST_CLASS_SIZE)
     (checked,) = np.nonzero(np.isin(y, classes))
     if len(classes) < 2 or np.ptp(folds[checked]) == 0:
-        reason = f"That needs two classes with at least {LEAST_CLASS_SIZE} different images each."
-        return Doubts(np.empty(0, int), np.empty(0), [], f"The labels were not checked. {reason}")
+        return _skip(f"That needs two classes with at least {LEAST_CLASS_SIZE} different images each.")
     labels, indices = classes.searchsorted(y[checked]), np.arange(len(classes))
     ridge = OutOfFoldRidge(
         features if len(checked) == len(y) else features[checked],
@@ -113,12 +128,10 @@ def check_values(task: Regression, features: Array, y: Array, folds: Array) -> D
     return Doubts(listed, scores[listed], suggestions, f"The probe explains {explained:.1%} of the variance.")
 
 
-# A probe on the features of whole images cannot judge the labels of any other task.
-CHECKS: dict[str, Callable[[Any, Array, Array, Array], Doubts]] = {
-    "classification": check_classes,
-    "multi_label": check_flags,
-    "regression": check_values,
-}
+def _skip(reason: str) -> Doubts:
+    return Doubts(
+        np.empty(0, int), np.empty(0), [], f"The labels were not checked. {reason}", is_checked=False
+    )
 
 
 def _fit_scale(evidence: Array, priors: Array, labels: Array) -> float:

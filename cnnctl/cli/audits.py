@@ -12,8 +12,9 @@ SHOWN = 5  # This many of each kind of finding are printed.
 
 def show_audit(audit: Audit) -> None:
     labels, duplicates, outliers = audit.labels[:SHOWN], audit.duplicates[:SHOWN], audit.outliers[:SHOWN]
+    counted = [format_count(len(audit.labels), "doubtful label") + "."] if audit.are_labels_checked else []
     _show_table(
-        format_count(len(audit.labels), "doubtful label") + ". " + " ".join(audit.notes),
+        " ".join([*counted, *audit.notes]),
         ["image", "label", "suggested"],
         [[each.path, each.label, each.suggested] for each in labels],
     )

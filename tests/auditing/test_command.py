@@ -86,7 +86,7 @@ def test_masks_get_duplicates_over_all_splits_but_no_check_of_labels(backbone):
     assert [[(each.path, each.split) for each in copies] for copies in result.duplicates] == [
         [("val 0", "val"), ("11", "unused")]
     ]
-    assert result.count == 15 and not result.labels and "segmentation are not checked" in result.notes[0]
+    assert result.count == 15 and not result.are_labels_checked and "For segmentation" in result.notes[0]
 
 
 def test_a_group_shares_a_fold(backbone):

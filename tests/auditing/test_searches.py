@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cnnctl.auditing import ridge
-from cnnctl.auditing.labels import CHECKS, check_classes, check_flags, check_values
+from cnnctl.auditing.labels import check_classes, check_flags, check_labels, check_values
 from cnnctl.auditing.neighbours import find_outliers, list_duplicates, standardise_features
 from cnnctl.tasks import Classification, MultiLabel, Regression
 
@@ -82,7 +82,7 @@ def test_few_or_equal_samples_give_finite_scores(task, count, classes, different
     x = standardise_features(rng.normal(size=(different, 8))[np.arange(count) % different])
     y = rng.integers(classes, size=count)
     y = {"classification": y, "multi_label": np.eye(4, dtype=np.uint8)[y], "regression": np.eye(4)[y]}
-    doubts = CHECKS[task.type](task, x, y[task.type], FOLDS[:count])
+    doubts = check_labels(task, x, lambda: y[task.type], FOLDS[:count])
     assert np.isfinite(doubts.scores).all() and "nan" not in doubts.summary
 
 
