@@ -6,6 +6,7 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from numbers import Real
 from pathlib import Path
 from types import UnionType
 from typing import Any
@@ -59,13 +60,15 @@ def apply_thresholds(signature: Signature, thresholds: Mapping[str, float]) -> S
     """Return a signature whose tasks answer each of these classes only from this probability on."""
     if not thresholds:
         return signature
+    if not isinstance(thresholds, Mapping) or not all(isinstance(p, Real) for p in thresholds.values()):
+        raise InputError("thresholds must map classes to numbers, as in {'defect': 0.2}.")
     places = index_classes(signature.outputs, ProbabilityTask)
     if not places:
         raise InputError(
             f"--threshold applies to the probability of a class, and this model does {signature.task.type}."
         )
     by_output: dict[str, dict[int, float]] = {output: {} for output in signature.outputs}
-    for name, probability in thresholds.items():
+    for name, probability in zip(map(str, thresholds), thresholds.values()):
         if name not in places:
             raise InputError(f"--threshold: {describe_unknown('class', name, places)}")
         if not 0 <= probability <= 1:

@@ -22,6 +22,8 @@ class Axis:
     @classmethod
     def around(cls, low: float, high: float, finest: float = 1e-30) -> Axis:
         """Return an axis that covers `low` to `high` in about five steps, each at least `finest`."""
+        if low == high and finest < 1:  # A constant, such as a fixed learning rate, is shown above zero.
+            low, high = min(low, 0), max(high, 0)
         rough = max((high - low) / 5, abs(high) / 10_000, finest) if high or low else max(finest, 0.2)
         power = 10.0 ** math.floor(math.log10(rough))
         step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)

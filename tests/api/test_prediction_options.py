@@ -71,7 +71,7 @@ def list_views(x):
 
 def test_grad_cam_agrees_with_pytorch_for_the_class_that_is_answered(classifier, device):
     model = cnnctl.load(classifier, [f"device={device}", "precision=float32"])
-    explanations = list(model.explain(X[:7], thresholds={"2": 0.3}))
+    explanations = list(model.explain(X[:7], thresholds={2: 0.3}))
     answered = [int(each.answer.classes[0]) for each in explanations]
     feature_map, _, logits = run_in_pytorch(classifier, X[:7])
     (gradient,) = torch.autograd.grad(logits[range(7), answered].sum(), feature_map)
@@ -233,3 +233,6 @@ def test_options_without_a_meaning_are_refused(classifier, segmenter, cli, tmp_p
         status, _, error = cli("predict", run, "data.npz", *options)
         assert status == 2 and cause in error
     assert sorted(path.name for path in tmp_path.iterdir()) == ["data.npz", "run"]
+    for thresholds in (0.5, {"1": "0.5"}):
+        with pytest.raises(InputError, match="map classes to numbers"):
+            cnnctl.load(classifier).predict(X, thresholds=thresholds)

@@ -89,6 +89,22 @@ def test_masks_get_duplicates_over_all_splits_but_no_check_of_labels(backbone):
     assert result.count == 15 and not result.are_labels_checked and "For segmentation" in result.notes[0]
 
 
+def test_each_output_is_checked_by_itself(backbone):
+    tags, redness = np.eye(3, dtype=np.uint8)[CLASSES], 100.0 * (CLASSES == 0)
+    tags[3], redness[4] = [0, 1, 0], 1000
+    np.savez("data.npz", x=X, tags=tags, redness=redness)
+    layers = [{"type": "dense", "name": name, "from": "input", "units": "classes"} for name in ("a", "b")]
+    outputs = {"a": {"task": "multi_label", "label": "tags"}, "b": {"task": "regression", "label": "redness"}}
+    job = make_job({"train": "data.npz"}, model={"layers": layers}, outputs=outputs)
+    found = {each.output: each for each in reversed(cnnctl.audit(job, weights=backbone).labels)}
+    assert (found["a"].path, found["a"].label, found["b"].path, found["b"].label) == (
+        "3",
+        "tags2",
+        "4",
+        "1000",
+    )
+
+
 def test_a_group_shares_a_fold(backbone):
     np.savez("data.npz", x=X[:15], y=CLASSES[:15], site=np.arange(15) // 4)
     result = cnnctl.audit(make_job({"train": "data.npz", "val": 0.25, "group": "site"}), weights=backbone)

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cnnctl.report.charts import Axis
 from cnnctl.report.curves import STEPS, make_pr_chart, make_reliability_plot
 from cnnctl.tasks.metrics import Calibration, average_precision, trace_precision_recall
 from cnnctl.tasks.targets.masks import make_palette
@@ -44,3 +45,7 @@ def test_the_calibration_error_weights_each_bin_by_its_answers():
 def test_the_colours_of_twenty_classes_are_far_apart():
     colours = make_palette()[[*range(21), -1]].astype(int)
     assert min(np.linalg.norm(a - b) for a, b in itertools.combinations(colours, 2)) > 50
+
+
+def test_a_constant_is_shown_above_zero():
+    assert Axis.around(0.005, 0.005).ticks == pytest.approx([0, 0.001, 0.002, 0.003, 0.004, 0.005])
