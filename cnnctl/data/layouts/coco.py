@@ -12,7 +12,7 @@ import numpy as np
 
 from cnnctl.data.layouts.base import Confidence, DataLayout, assign_splits
 from cnnctl.data.layouts.finder import get_finder
-from cnnctl.data.layouts.json_files import explain_structure, mentions_key, read_json
+from cnnctl.data.layouts.json_files import explain_structure, mentions_key, read_json, read_name
 from cnnctl.data.layouts.sidecars import describe_left_out
 from cnnctl.data.layouts.tree import Tree
 from cnnctl.data.samples import Array
@@ -101,7 +101,7 @@ class Coco(DataLayout):
     def _read_document(self, path: Path) -> tuple[list[CocoImage], list[str]]:
         """Return a file's images with their objects, and the names of its classes."""
         document, finder = self.documents[path], get_finder(self.tree)
-        names = {category["id"]: str(category["name"]) for category in document["categories"]}
+        names = {category["id"]: read_name(category["name"]) for category in document["categories"]}
         pictures = {}
         for image in document["images"]:
             if (found := finder.find(image["file_name"], path)) is None:

@@ -48,6 +48,13 @@ def explain_structure(path: Path, kind: str) -> Iterator[None]:
         raise InputError(f"{path}: not a valid {kind} file ({error}).") from None
 
 
+def read_name(value: object) -> str:
+    """Return a class's name, which a file may give as a number."""
+    if value is None:
+        raise ValueError("a class has no name")
+    return str(value)
+
+
 def _parse(content: bytes, origin: object) -> Any:
     try:
         return json.loads(content)

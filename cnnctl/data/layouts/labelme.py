@@ -14,7 +14,7 @@ import numpy as np
 
 from cnnctl.data.layouts.base import Confidence, DataLayout, Targets
 from cnnctl.data.layouts.finder import get_finder
-from cnnctl.data.layouts.json_files import explain_structure, mentions_key, read_json
+from cnnctl.data.layouts.json_files import explain_structure, mentions_key, read_json, read_name
 from cnnctl.data.layouts.sidecars import describe_left_out, describe_orphans, find_sidecars
 from cnnctl.data.layouts.tree import Tree, take_evenly
 from cnnctl.data.samples import Array
@@ -110,7 +110,7 @@ def _read_document(path: Path) -> Document:
     content = read_json(path)
     with explain_structure(path, "LabelMe"):
         shapes, size = content["shapes"], (content.get("imageHeight"), content.get("imageWidth"))
-        labels = [str(shape["label"]) for shape in shapes]
+        labels = [read_name(shape["label"]) for shape in shapes]
         flags = [name for name, is_set in (content.get("flags") or {}).items() if is_set]
         return Document(path, str(content.get("imagePath")), size, shapes, labels, flags)
 

@@ -92,8 +92,8 @@ def _detect_layouts(tree: Tree, columns: Columns) -> list[DataLayout]:
         if found and (found.name == hints.layout or _is_jobs_default(found, columns)):
             return [found]
         fits += [found] if found else []
-    is_good = (layout.confidence == Confidence.good and _suits_task(layout, hints.task) for layout in fits)
-    has_fit = any(is_good) if hints.is_guess else bool(fits)
+    suited = [layout for layout in fits if _suits_task(layout, hints.task)]
+    has_fit = any(layout.confidence == Confidence.good or not hints.is_guess for layout in suited)
     # `init` must not fall back on reading a list of ids as a table of features.
     may_be_misread = hints.is_guess and not tree.folders and not any(columns.inputs.values())
     if errors and (not has_fit or may_be_misread):
@@ -135,7 +135,7 @@ def _choose_layout(tree: Tree, fits: Sequence[DataLayout], columns: Columns) -> 
         fits = [layout for layout in fits if layout.has_columns] or fits
     confidence = max(layout.confidence for layout in fits)
     best = [layout for layout in fits if layout.confidence == confidence]
-    if hints.is_guess and confidence == Confidence.doubtful:
+    if (hints.is_guess or hints.task == "detection") and confidence == Confidence.doubtful:
         raise _explain_no_fit(tree, best, hints)
     if {layout.targets for layout in best} == {"boxes"}:  # A list of boxes is mostly a copy of other files.
         best = [layout for layout in best if not layout.has_columns] or best
@@ -161,6 +161,8 @@ def _explain_no_fit(tree: Tree, others: Sequence[DataLayout], hints: Hints) -> I
         "CSV file with their labels. If there are masks, name their folder or suffix in data.masks "
         "(in init, --masks)."
     )
+    if hints.task == "detection":
+        general = "Give the boxes in the form of YOLO, COCO, Pascal VOC or LabelMe, or as rows of a CSV file."
     drawing = [tree.draw()] if tree.folders else []
     return InputError("\n".join([f"{tree.path}: {problem}.", *drawing, general, *_offer_layouts(others)]))
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from cnnctl.data.layouts.finder import get_finder
 from cnnctl.data.layouts.tree import Tree, join_names
+from cnnctl.data.sources import Hints
 from cnnctl.data.sources.own_splits import keep_if_complete
 from cnnctl.errors import InputError
 
@@ -22,6 +23,11 @@ def find_sidecars(tree: Tree, suffix: str) -> list[str]:
         return []
     stems = {_get_stem(name) for folder in tree.image_folders for name in folder.images}
     return [folder.prefix + name for folder, name in files if _get_stem(name) in stems]
+
+
+def wants_backgrounds(hints: Hints) -> bool:
+    """Whether files without any box will do. They cannot train a detector, but show its false alarms."""
+    return hints.task == "detection" and hints.is_held_out
 
 
 def describe_orphans(

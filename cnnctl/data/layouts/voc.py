@@ -17,6 +17,7 @@ from cnnctl.data.layouts.sidecars import (
     find_sidecars,
     find_splits,
     pair_with_images,
+    wants_backgrounds,
 )
 from cnnctl.data.layouts.tree import Tree, take_evenly
 from cnnctl.data.sources import Columns, Source
@@ -39,7 +40,7 @@ class VocBoxes(DataLayout):
         paths = [Path(path) for path in find_sidecars(tree, ".xml")]
         # Most images may be backgrounds, so a job that wants boxes looks at every file.
         for path in paths if columns.hints.task == "detection" else take_evenly(paths, SAMPLED_FILES):
-            if _has_boxes(path):
+            if _has_boxes(path) or (path is paths[-1] and wants_backgrounds(columns.hints)):
                 reason = f"its images have Pascal VOC boxes, such as {tree.describe(path)}"
                 return cls(tree=tree, reason=reason, targets="boxes", confidence=Confidence.fair, paths=paths)
         return None

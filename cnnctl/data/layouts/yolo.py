@@ -21,6 +21,7 @@ from cnnctl.data.layouts.sidecars import (
     find_sidecars,
     find_splits,
     pair_with_images,
+    wants_backgrounds,
 )
 from cnnctl.data.layouts.tree import Tree, take_evenly
 from cnnctl.data.layouts.yolo_config import YoloConfig, find_config, locate_labels
@@ -61,6 +62,9 @@ class Yolo(DataLayout):
         filled = [path for path in paths if path.is_file() and path.stat().st_size]  # These have objects.
         sample = {path: _read_lines(path) for path in take_evenly(filled, SAMPLED_FILES)}
         sample = {path: lines for path, lines in sample.items() if lines and LINE.fullmatch(lines[0])}
+        if paths and not filled and wants_backgrounds(columns.hints):
+            reason = "its images have empty YOLO files"
+            return cls(tree=tree, reason=reason, targets="boxes", confidence=Confidence.fair, paths=paths)
         if not sample:
             return None
         counts = [len(line.split()) - 1 for lines in sample.values() for line in lines]

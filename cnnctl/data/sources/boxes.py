@@ -60,5 +60,8 @@ def make_box_source(
     listed = (normalise_name(name.strip()) for name in names)
     classes = tuple(name for name in dict.fromkeys([*listed, *used]) if name != IGNORED_LABEL)
     check_count(len(classes), origin)
+    spellings = {name.casefold(): name for name in classes}
+    if twin := next((name for name in classes if spellings[name.casefold()] != name), None):
+        notes = [*notes, f"{origin}: {twin!r} and {spellings[twin.casefold()]!r} count as different classes."]
     boxes = BoxSet(str(origin), list(images.values()), classes, numbered)
     return make_source(origin, list(images), BoxLabels(str(origin), boxes), notes)

@@ -218,3 +218,15 @@ def test_init_mentions_the_boxes_in_class_folders(save):
     save(arrange("{name}/{name}.png", "{name}/{name}.xml", VOC))
     assert any("--task detection" in note for note in survey("set").notes)
     assert survey("set", task="detection").counts == {"cat": 1, "dog": 2}
+
+
+@pytest.mark.parametrize(("suffix", "contents"), [("txt", YOLO), ("xml", VOC)])
+def test_backgrounds_alone_can_be_scored(save, suffix, contents):
+    save(arrange("boxes/{name}.png", "boxes/{name}.xml", VOC))
+    save({"bare/1.png": IMAGE, f"bare/1.{suffix}": contents["empty"]})
+    assert list_objects(load("set/boxes", test="set/bare"), "test") == {"1": []}
+
+
+def test_classes_that_differ_only_in_case_are_named(save):
+    save(LABEL_STUDIO["yolo"] | {"classes.txt": "cat\nCat"})
+    assert any("'cat' and 'Cat' count as different classes" in note for note in load().notes)
