@@ -12,7 +12,7 @@ from cnnctl.tasks.boxes import ANY_CLASS, Found, Objects, Role, measure_areas
 
 IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
 RECALLS = np.linspace(0, 1, 101)  # Precision is averaged over these recalls.
-MATCHED_AT_ONCE = 256  # Comparing only so many detections at a time bounds the memory for a crowded image.
+MATCHED_AT_ONCE = 300  # This many detections are compared with the objects near them at a time.
 SCORED_PER_CLASS = 100  # COCO scores only this many detections of a class in an image.
 FALSE_ALARM, IGNORED = -1, -2  # These stand in for the index of the object that a detection has found.
 
@@ -32,15 +32,16 @@ def match_image(found: Found, truth: Objects) -> Matches:
     it overlaps a crowd or a difficult object, and is a false alarm otherwise.
     """
     objects = np.empty((len(found.scores), len(IOU_THRESHOLDS)), np.int32)
-    is_ordinary = truth.roles == Role.ordinary
     pairs: list[tuple[int, int, float]] = []
-    for start in range(0, len(objects), MATCHED_AT_ONCE):
-        block = slice(start, start + MATCHED_AT_ONCE)
-        overlaps = _compute_overlaps(found.select(block), truth)
+    for block, near in _iterate_strips(found, truth):
+        overlaps, is_ordinary = (
+            _compute_overlaps(found.select(block), truth, near),
+            truth.roles[near] == Role.ordinary,
+        )
         best_ignored = overlaps[:, ~is_ordinary].max(axis=1, initial=0)
         objects[block] = np.where(best_ignored[:, None] >= IOU_THRESHOLDS, IGNORED, FALSE_ALARM)
         rows, columns = np.nonzero((overlaps >= IOU_THRESHOLDS[0]) & is_ordinary)
-        pairs += zip((start + rows).tolist(), columns.tolist(), overlaps[rows, columns].tolist())
+        pairs += zip(block[rows].tolist(), near[columns].tolist(), overlaps[rows, columns].tolist())
 
     # Few pairs overlap enough, so plain loops over those are faster than arrays of all pairs.
     pairs.sort(key=lambda pair: (pair[0], -pair[2], -pair[1]))  # Of equal overlaps, the last one wins.
@@ -99,15 +100,28 @@ def find_best_threshold(ranked: Matches, count: int) -> tuple[float, float] | No
     return float(scores[ends[f1.argmax()]]), float(f1.max())
 
 
-def _compute_overlaps(found: Found, truth: Objects) -> Array:
-    """Return the IoU of each detection with each object of its class, and 0 for any other object.
+def _iterate_strips(found: Found, truth: Objects) -> Iterator[tuple[Array, Array]]:
+    """Yield the indices of detections from left to right, with those of the objects that they may overlap.
+
+    In a crowded image, this spares comparing most pairs.
+    """
+    order = found.boxes[:, 0].argsort()
+    for start in range(0, len(order), MATCHED_AT_ONCE):
+        block = order[start : start + MATCHED_AT_ONCE]
+        left, right = found.boxes[block[0], 0], found.boxes[block, 2].max()
+        yield block, np.flatnonzero((truth.boxes[:, 2] > left) & (truth.boxes[:, 0] < right))
+
+
+def _compute_overlaps(found: Found, truth: Objects, near: Array) -> Array:
+    """Return the IoU of each detection with each of the `near` objects, or 0 if their classes differ.
 
     For a crowd, it is the share of the detection that lies inside the crowd.
     """
-    ours, theirs = found.boxes.T[:, :, None], truth.boxes.T[:, None, :]
+    boxes, classes = truth.boxes[near], truth.classes[near]
+    ours, theirs = found.boxes.T[:, :, None], boxes.T[:, None, :]
     width = np.minimum(ours[2], theirs[2]) - np.maximum(ours[0], theirs[0])
     height = np.minimum(ours[3], theirs[3]) - np.maximum(ours[1], theirs[1])
     shared, own = np.maximum(width, 0) * np.maximum(height, 0), measure_areas(found.boxes)[:, None]
-    union = np.where(truth.roles == Role.crowd, own, own + measure_areas(truth.boxes) - shared)
-    is_same_class = (found.classes[:, None] == truth.classes) | (truth.classes == ANY_CLASS)
+    union = np.where(truth.roles[near] == Role.crowd, own, own + measure_areas(boxes) - shared)
+    is_same_class = (found.classes[:, None] == classes) | (classes == ANY_CLASS)
     return np.where(is_same_class, shared / union, 0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import colorsys
+import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -48,7 +49,7 @@ def draw_outlines(picture: Array, outlines: Sequence[Outline], side: int | None 
     font, height, margin = ImageFont.load_default(size), round(1.25 * size), size // 5
     is_covered = np.zeros((image.height, image.width), np.bool_)
     for (left, top, _, _), (_, colour, caption) in zip(boxes, outlines):
-        text = ascii(caption)[1:-1]  # Pillow's own font has few letters beyond ASCII.
+        text = _spell_in_ascii(caption)
         width = round(font.getlength(text)) + 2 * margin
         left, top = min(left, image.width - width), max(top - height, 0)
         area = is_covered[top : top + height, left : left + width]
@@ -57,3 +58,9 @@ def draw_outlines(picture: Array, outlines: Sequence[Outline], side: int | None 
             pen.rectangle((left, top, left + width - 1, top + height - 1), colour)
             pen.text((left + margin, top), text, "black", font)
     return np.asarray(image)
+
+
+def _spell_in_ascii(text: str) -> str:
+    """Drop accents and escape other letters, because Pillow's own font has few beyond ASCII."""
+    letters = (letter for letter in unicodedata.normalize("NFD", text) if not unicodedata.combining(letter))
+    return "".join(letters).encode("unicode_escape").decode()

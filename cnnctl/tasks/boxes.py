@@ -112,7 +112,7 @@ class Found(NamedTuple):
         found = cls(boxes, answer[:, 4].astype(np.int32), answer[:, 5].astype(np.float64))
         return found.select(measure_areas(boxes) > 0)
 
-    def select(self, which: Array | slice) -> Found:
+    def select(self, which: Array) -> Found:
         return Found(self.boxes[which], self.classes[which], self.scores[which])
 
 

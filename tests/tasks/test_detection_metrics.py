@@ -72,7 +72,8 @@ def draw_image(rng, clutter):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_map_is_that_of_pycocotools(seed):
+def test_map_is_that_of_pycocotools(seed, monkeypatch):
+    monkeypatch.setattr("cnnctl.tasks.box_metrics.MATCHED_AT_ONCE", (300, 3)[seed % 2])
     rng = np.random.default_rng(seed)
     truths, detections = zip(*(draw_image(rng, 340 if seed == 0 else 6) for _ in range(12)))
     (metrics, classes), expected = score(truths, detections), run_pycocotools(truths, detections)
