@@ -33,14 +33,14 @@ def conv(channels, kernel=1, **more):
 
 
 def predict(layers, x, backend, dtype=DType.float32, change=lambda name, values: values):
-    """Return the last layer's map, for seeded weights that may be changed, and the number of chains."""
+    """Return the last layer's map and its mean, for seeded weights, and then the number of chains."""
     head = [{"type": "global_avg_pool"}, {"type": "dense", "units": 2}]
     job = parse_job({"data": {"train": "unread"}, "model": {"layers": [*layers, *head]}})
     rule = Preprocessing(size=x.shape[1:3], channels=x.shape[3], dtype="float32", mean=(0,), std=(1,))
     signature = Signature(inputs={INPUT: rule}, outputs={OUTPUT: Classification(classes=("a", "b"))})
     inference = Inference(job, signature, len(x), Precision(dtype))
-    result = inference.layers[-3].output
-    program = UnfusedProgram(inference.program.ops, [result, *inference.program.outputs])
+    results = [layer.output for layer in inference.layers[-3:-1]]
+    program = UnfusedProgram(inference.program.ops, [*results, *inference.program.outputs])
     plan = plan_inference(program, job, backend, Precision(dtype))
     runtime, rng = Runtime(backend, [plan]), np.random.default_rng(0)
     for parameter in inference.layout.parameters:
@@ -51,13 +51,14 @@ def predict(layers, x, backend, dtype=DType.float32, change=lambda name, values:
     runtime.write(inference.stored.inputs[INPUT], x)
     runtime.write(inference.batch.valid, len(x))
     executable.run()
-    return runtime.read(result), sum("\nchain " in getattr(each.kernel, "key", "") for each in plan.launches)
+    pixels = [runtime.read(result).reshape(len(x), -1) for result in results]
+    return np.hstack(pixels), sum("\nchain " in getattr(each.kernel, "key", "") for each in plan.launches)
 
 
 def check(layers, x, backend, **more):
     expected, _ = predict(layers, x, ReferenceBackend(), DType.float64, **more)
     found, count = predict(layers, x, backend, **more)
-    errors = abs(found - expected).max(axis=(1, 2, 3)) / abs(expected).max(axis=(1, 2, 3))
+    errors = abs(found - expected).max(axis=1) / abs(expected).max(axis=1)
     assert count and errors.max() < 2e-5
 
 

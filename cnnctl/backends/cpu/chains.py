@@ -120,7 +120,7 @@ class ChainFinder:
         if not (isinstance(op, Conv) and _is_trained(op)):
             return False
         g = op.geometry
-        if g.groups > 1 or op.epilogue.reduced_shape or (g.kernel == (1, 1) and g.padding != (0, 0)):
+        if g.groups > 1 or (g.kernel == (1, 1) and g.padding != (0, 0)):
             return False
         # Winograd's convolution saves little at a stride of 2, and much more than pairing at a stride of 1.
         is_strided = min(g.stride) > 1 and plan_gemm(g, self._target, op.dtype).is_paired

@@ -5,11 +5,11 @@ from __future__ import annotations
 import ctypes
 import functools
 import itertools
+import queue
+import threading
 import time
+import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-
-import numpy as np
 
 from cnnctl.backends.base import Bytes
 from cnnctl.backends.cpu.library import KernelLibrary, NativeKernel
@@ -18,6 +18,7 @@ from cnnctl.backends.cpu.scheduler import COUNTER_SPACING, KernelCall, StepTable
 POINTER, INTEGER = ctypes.c_void_p, ctypes.c_int64
 KERNEL_SIGNATURE = ctypes.CFUNCTYPE(None, POINTER, POINTER, INTEGER)
 SCHEDULER_SIGNATURE = ctypes.CFUNCTYPE(None, POINTER, POINTER, INTEGER, INTEGER, POINTER, INTEGER, INTEGER)
+JobQueue = queue.SimpleQueue[Callable[[int], None] | None]
 
 
 class ThreadPool:
@@ -25,8 +26,9 @@ class ThreadPool:
 
     def __init__(self, library: KernelLibrary, threads: int, allocate: Callable[[int], Bytes]) -> None:
         self._library, self._allocate = library, allocate
-        self._background = ThreadPoolExecutor(max(1, threads - 1), "cnnctl")
-        self._scratch = [allocate(0)] * threads
+        self._queues: list[JobQueue] = []  # Each background thread has one, from when it is first needed.
+        weakref.finalize(self, _stop_threads, self._queues)
+        self._scratch, self._scratch_addresses = [allocate(0)] * threads, [0] * threads
 
     @functools.cached_property
     def _scheduler(self) -> Callable[..., None]:
@@ -37,20 +39,37 @@ class ThreadPool:
         """Make sure that each thread has at least this much scratch memory."""
         if nbytes > self._scratch[0].size:
             self._scratch = [self._allocate(nbytes) for _ in self._scratch]
+            self._scratch_addresses = [scratch.ctypes.data for scratch in self._scratch]
 
     def run(self, schedule: StepTables, steps: int) -> None:
         """Run a schedule `steps` times, and return when all its work is done. ctypes releases the GIL."""
         # Each run has new counters. So a thread that wakes too late finds its own run finished, and returns.
         threads = min(len(self._scratch), schedule.max_chunks)
-        counters, scheduler = np.zeros((threads + 1) * COUNTER_SPACING // 8, np.int64), self._scheduler
+        counters = (INTEGER * ((threads + 1) * COUNTER_SPACING // 8))()
+        scheduler, scratch = self._scheduler, self._scratch_addresses
 
-        def work(thread: int, scratch: Bytes) -> None:
-            tables = (counters.ctypes.data, schedule.stages.ctypes.data)
-            scheduler(*tables, schedule.tickets, steps, scratch.ctypes.data, thread, threads)
+        def work(thread: int) -> None:
+            scheduler(counters, schedule.address, schedule.tickets, steps, scratch[thread], thread, threads)
 
-        for thread in range(1, threads):
-            self._background.submit(work, thread, self._scratch[thread])
-        work(0, self._scratch[0])
+        while len(self._queues) < threads - 1:
+            self._queues.append(JobQueue())
+            arguments = (self._queues[-1], len(self._queues))
+            threading.Thread(target=_serve, args=arguments, name="cnnctl", daemon=True).start()
+        for jobs in self._queues[: threads - 1]:
+            jobs.put(work)
+        work(0)
+
+
+def _serve(jobs: JobQueue, thread: int) -> None:
+    """Run jobs until None arrives. An executor's bookkeeping would keep the GIL from the caller."""
+    while job := jobs.get():
+        job(thread)
+        del job  # It keeps a whole step's buffers alive.
+
+
+def _stop_threads(queues: list[JobQueue]) -> None:
+    for jobs in queues:
+        jobs.put(None)
 
 
 class CpuExecutable:

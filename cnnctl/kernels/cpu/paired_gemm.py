@@ -115,20 +115,25 @@ def multiply_paired(
 
     The spare elements of a row of A lie at offset `spare`. By default they follow the row, as those of B do.
     """
-    k, depth, b_step = gemm.k, b.size, b.strides[0]
-    a_spare, b_spare = depth * a_step if spare is None else spare, b.start + depth * b_step
     limit = MAX_ROWS if a.is_evenly_spaced else MAX_SCATTERED_ROWS
     height = count_paired_tile_rows(gemm.target, gemm.vectors, limit)
-    for first_row, count in loop_balanced_strips(k, a.size, height):
-        tile = _PairedMicrokernel(gemm, first_row, count, width, is_uniform=a.size % height == 0)
-        rows = tile.locate_rows(a)
-        tile.start_from_corrections([row + a_spare + a_step for row in rows], b_spare + b_step)
-        tile.multiply_add(rows, a_step, b.start, b_step, depth)
-        tile.restore_scales([row + a_spare for row in rows], b_spare)
+    for first_row, count in loop_balanced_strips(gemm.k, a.size, height):
+        tile = PairedMicrokernel(gemm, first_row, count, width, is_uniform=a.size % height == 0)
+        tile.multiply_normalized(a, b, a_step, b.size * a_step if spare is None else spare)
         tile.store(c, accumulate)
 
 
-class _PairedMicrokernel(Microkernel):
+class PairedMicrokernel(Microkernel):
+    """Generates the code for one tile of C, from normalised operands."""
+
+    def multiply_normalized(self, a: StridedView, b: StridedView, a_step: int, a_spare: Value) -> None:
+        """Set the sums to this tile's rows of A @ B. Each row of A has its spare elements at `a_spare`."""
+        rows, b_step = self.locate_rows(a), b.strides[0]
+        b_spare = b.start + b.size * b_step
+        self.start_from_corrections([row + a_spare + a_step for row in rows], b_spare + b_step)
+        self.multiply_add(rows, a_step, b.start, b_step, b.size)
+        self.restore_scales([row + a_spare for row in rows], b_spare)
+
     def start_from_corrections(self, of_rows: Sequence[Pointer], of_columns: Pointer) -> None:
         b_vectors = self.load_row(of_columns)
         for pointer, sums in zip(of_rows, self.sums):

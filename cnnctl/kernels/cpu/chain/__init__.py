@@ -9,5 +9,5 @@ middle exist only in its scratch memory. Training cannot do this, because the ba
 The filters are constants, so they are packed only once, and the packing may take its time.
 
 `template` has the outer loops, and `blocking` divides the work among threads. `sources` and `epilogue` move
-the data. `gemm` and `depthwise` compute, and `inner_product` speeds the GEMM up on some processors.
+the data. `gemm` and `depthwise` compute, and `packing` prepares the filters.
 """

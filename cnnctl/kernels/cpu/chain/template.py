@@ -12,12 +12,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from cnnctl.graph.dtypes import DType
 from cnnctl.graph.expr import Expr, as_index
 from cnnctl.graph.maths import maximum, minimum
-from cnnctl.graph.ops import Conv, Geometry
+from cnnctl.graph.ops import Conv, Geometry, Map, Store
 from cnnctl.graph.tensor import Tensor, unravel
 from cnnctl.kernels.cpu.chain.blocking import Blocking, ChainShape, choose_blocking
 from cnnctl.kernels.cpu.chain.depthwise import convolve_rows
@@ -40,7 +41,7 @@ from cnnctl.kernels.spec import KernelSpec
 class Chain(NamedTuple):
     """Forward convolutions, of which each reads the result of the one before. Only the last stores anything.
 
-    The last may have reductions over whole images if it is the depthwise one.
+    The last may have reductions, for each channel or for each channel of each image.
     """
 
     dense: Conv | None = None
@@ -64,28 +65,46 @@ class ChainTemplate:
     """Generates the kernels of one chain."""
 
     def __init__(self, chain: Chain, target: Target, threads: int) -> None:
-        self.chain, self.target, self.lanes = chain, target, target.count_lanes(chain.dtype)
-        self.blocking, self.last = chain.choose_blocking(target, threads), chain.convs[-1]
-        self.weights = {
-            conv: PackedWeights(
-                conv.operands[1].attr, plan_gemm(conv.geometry, target, conv.dtype), conv.layer
-            )
-            for conv in (chain.dense, chain.pointwise)
-            if conv
-        }
-        images, height, _, channels = self.last.shape
-        self.partials, self.final_maps = split_reducing_stores(
-            self.last.epilogue, (images, height, 1, channels)
+        self.target, self.lanes = target, target.count_lanes(chain.dtype)
+        self.blocking = chain.choose_blocking(target, threads)
+        self.first_weights, self.last_weights = map(self._pack, (chain.dense, chain.pointwise))
+        convs, self.partials = self._equilibrate(chain.convs), dict[Store, Tensor]()
+        if chain.depthwise and not chain.pointwise:
+            images, height, _, channels = convs[-1].shape
+            partial_shape = (images, height, 1, channels)
+            self.partials, self.final_maps = split_reducing_stores(convs[-1].epilogue, partial_shape)
+        else:
+            convs[-1], self.final_maps = _unfuse_reductions(convs[-1])
+        self.chain = Chain(*(convs.pop(0) if conv else None for conv in chain))
+
+    def _pack(self, conv: Conv | None) -> PackedWeights | None:
+        if conv is None:
+            return None
+        return PackedWeights(
+            conv.operands[1].attr, plan_gemm(conv.geometry, self.target, conv.dtype), conv.layer
         )
+
+    def _equilibrate(self, convs: list[Conv]) -> list[Conv]:
+        """Scale the source channels of each GEMM, in the prologue or the epilogue that computes them."""
+        if self.first_weights:
+            source, weight = convs[0].operands
+            source = self.first_weights.equilibrate_sources(source, convs[0].geometry.input_shape)
+            convs[0] = replace(convs[0], operands=(source, weight))
+        if self.last_weights:
+            (store,) = convs[-2].stores
+            value = self.last_weights.equilibrate_sources(store.value, convs[-2].shape)
+            convs[-2] = convs[-2].with_stores([replace(store, value=value)])
+        return convs
 
     def build_specs(self) -> list[KernelSpec]:
         """Return the kernels that pack the filters, the main kernel, and those that finish its reductions."""
         convs = self.chain.convs
         inner = {conv.writes[0] for conv in convs[:-1]}
-        packed = {weights.weight for weights in self.weights.values()}
+        all_weights = [weights for weights in (self.first_weights, self.last_weights) if weights]
+        packed = {weights.weight for weights in all_weights}
         reads = [t for conv in convs for t in conv.reads if t not in inner and t not in packed]
-        reads += [tensor for weights in self.weights.values() for tensor in weights.tensors]
-        writes = [self.partials.get(store, store.target) for store in self.last.stores]
+        reads += [weights.packed for weights in all_weights]
+        writes = [self.partials.get(store, store.target) for store in convs[-1].stores]
         tensors = list(dict.fromkeys([*reads, *writes]))
 
         # The slots say which tensors the convolutions have in common, such as a residual.
@@ -93,7 +112,7 @@ class ChainTemplate:
         key = "\n".join(
             [f"chain {self.blocking.pixels} {self.blocking.channels} {slots}", *(c.signature for c in convs)]
         )
-        packing = [spec for weights in self.weights.values() for spec in weights.build_specs()]
+        packing = [spec for weights in all_weights for spec in weights.build_specs()]
         final = [spec for op in self.final_maps for spec in build_map_specs(op, self.target)]
         return [*packing, KernelSpec(key, lambda: self._trace(tensors), tensors, writes), *final]
 
@@ -110,7 +129,7 @@ class ChainTemplate:
         sources = self._locate_sources(depthwise.geometry, span, start, length) if depthwise else pixels
 
         first_gemm = dense and self._start_gemm(args, dense, sources)
-        last_gemm = pointwise and BlockGemm(args, self.weights[pointwise], pixels)
+        last_gemm = self.last_weights and BlockGemm(args, self.last_weights, pixels)
         tile = depthwise and Matrix.allocate(k, self.chain.dtype, sources.limit, blocking.panel_width)
         for offset, width in loop_strips(k, channels, blocking.panel_width, first_channel, blocking.channels):
             c = first_channel + offset
@@ -142,7 +161,8 @@ class ChainTemplate:
         return Pixels((image * height + top) * width, (bottom - top) * width, self.blocking.source_pixels)
 
     def _start_gemm(self, args: Arguments, conv: Conv, pixels: Pixels) -> BlockGemm:
-        gemm = BlockGemm(args, self.weights[conv], pixels)
+        assert self.first_weights is not None
+        gemm = BlockGemm(args, self.first_weights, pixels)
         gather = gather_pixels if conv.geometry.kernel == (1, 1) else gather_windows
         gather(args, conv, pixels, gemm.a, self.lanes)
         gemm.prepare()
@@ -162,3 +182,18 @@ class ChainTemplate:
             start = (pixels.first + pixels.length) * pitch + offset // blocking.panel_width * share
             streams.append(PrefetchStream(args[tensor] + start, share))
         return streams
+
+
+def _unfuse_reductions(conv: Conv) -> tuple[Conv, list[Map]]:
+    """Store what the epilogue would reduce, and return the map that reduces it.
+
+    A GEMM's blocks depend on the number of threads, so they must not set the order of a sum.
+    """
+    stores, reductions = [], []
+    for store in conv.stores:
+        if store.reduce:
+            terms = Tensor(conv.shape, store.value.dtype, conv.layer)
+            reductions.append(replace(store, value=terms.over(conv.shape)))
+            store = Store(terms, store.value)
+        stores.append(store)
+    return conv.with_stores(stores), [Map(conv.shape, tuple(reductions), conv.layer)] if reductions else []
