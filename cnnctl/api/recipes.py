@@ -19,6 +19,7 @@ QUICK_WEIGHTS = "hf:timm/mobilenetv3_large_100.ra_in1k"
 SIDES = (224, 160, 128, 96, 64)  # Classifiers see about as many pixels as a square with one of these sides.
 LARGEST_WHOLE_IMAGE = 640 * 640  # A segmenter learns from patches of images that have more pixels.
 PATCH_SIDE = 384
+SMALL_OBJECT_SIDE = 20  # A detector's input is scaled so that its small objects are so many pixels across.
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,8 @@ def list_recipes(found: Survey, scratch: bool) -> list[Recipe]:
     is_small = min(found.size) < 64
     if found.task.type == "segmentation":
         return [_make_small_unet(found)] if scratch or is_small else list(_list_pretrained_segmenters(found))
+    if found.task.type == "detection":
+        return list(_list_detectors(found, scratch))
     if scratch or (is_small and not found.from_files):
         return [_make_plain_network(found)]
     return list(_list_pretrained_classifiers(found))
@@ -50,7 +53,7 @@ def list_recipes(found: Survey, scratch: bool) -> list[Recipe]:
 
 def choose_default_budget(found: Survey) -> float:
     """Return the seconds that training may take if the user names no time. More data deserves more."""
-    if found.task.type == "segmentation":
+    if found.task.type in ("segmentation", "detection"):
         return min(max(2.5 * found.samples, 300), 1800)
     return min(max(0.2 * found.samples, 60), 1800)
 
@@ -110,6 +113,39 @@ def _list_pretrained_segmenters(found: Survey) -> Iterator[Recipe]:
     for side in (512, 384, 288, 224, 160, 128):
         if side**2 < math.prod(found.size):
             yield replace(frozen, size=_scale_size(found.size, side, multiple=32), patches=False)
+
+
+def _list_detectors(found: Survey, scratch: bool) -> Iterator[Recipe]:
+    """Fine-tune all of a large backbone, and then all of a small one, on ever smaller images."""
+    side = _choose_detector_side(found)
+    quick = Recipe(
+        "detection",
+        "1e-3",
+        batch_size=8,
+        epochs=_count_epochs(found, 8_000, least=12, most=150),
+        least_epochs=_count_epochs(found, 5_000, least=4, most=50),
+        size=_scale_size(found.size, side, multiple=32),
+        weights="" if scratch else QUICK_WEIGHTS,
+        lr_mult="{head: 2}",
+    )
+    if scratch:
+        quick = replace(quick, rate="2e-3", epochs=3 * quick.epochs)
+    else:
+        yield replace(quick, rate="2e-4", weights=ACCURATE_WEIGHTS, lr_mult="{head: 10}")
+    yield quick
+    while (side := 0.8 * side) > 240:
+        yield replace(quick, size=_scale_size(found.size, side, multiple=32))
+
+
+def _choose_detector_side(found: Survey) -> float:
+    """Return the side of a square with the area at which the small objects can still be found.
+
+    Large objects need some resolution too, for exact boxes. Enlarging an image adds no detail, but it does
+    bring tiny objects to the size of a cell.
+    """
+    own_side = math.sqrt(math.prod(found.size))
+    wanted = own_side * SMALL_OBJECT_SIDE / max(found.small_box_side, SMALL_OBJECT_SIDE / 2)
+    return min(max(wanted, min(own_side, 320), 128), 1024)
 
 
 def _make_plain_network(found: Survey) -> Recipe:

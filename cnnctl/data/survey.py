@@ -47,8 +47,7 @@ class Survey:
     data_settings: Mapping[str, str] = field(default_factory=dict)  # that were inferred from the files
     task_lines: Sequence[str] = ()  # YAML for the task's settings, if the job must give more than its type
     left_out: dict[str, str] = field(default_factory=dict)  # why each of a table's other columns is not used
-    # These are the 10th, 50th and 90th percentiles of the square roots of the boxes' areas, at `size`.
-    box_sides: tuple[float, ...] = ()
+    small_box_side: float = 0  # A tenth of the boxes are smaller than a square of this side, at `size`.
 
 
 def survey(
@@ -92,9 +91,9 @@ def survey(
     fitted = Task.parse(settings).fit_names(annotation)
     y = fitted.read_targets(annotation)
     counts = fitted.count_classes(y, rows.astype(np.int32)) if isinstance(y, np.ndarray) else None
-    box_sides: tuple[float, ...] = ()
+    small_box_side = 0.0
     if isinstance(y, BoxSet):
-        counts, box_sides = _describe_boxes(y, rows.tolist(), (height, width))
+        counts, small_box_side = _describe_boxes(y, rows.tolist(), (height, width))
     table = source.tables.get(INPUT)
     left_out = (
         {**table.left_out, **find_unfit_columns(table, np.asarray(y))} if table and not features else {}
@@ -115,22 +114,27 @@ def survey(
         source.settings,
         _format_settings(settings) if len(settings) > 1 else (),
         left_out if kept else {},
-        box_sides,
+        small_box_side,
     )
 
 
-def _describe_boxes(given: BoxSet, rows: list[int], size: tuple[int, int]) -> tuple[Array, tuple[float, ...]]:
-    """Count the objects of each class, and measure them as if all images had this size."""
-    counts, sides = Counter[str](), []
+def _describe_boxes(given: BoxSet, rows: list[int], size: tuple[int, int]) -> tuple[Array, float]:
+    """Count the objects of each class, and measure the small ones as if all images had this size.
+
+    As in mAP, each class weighs the same, so a rare class of small objects is not overlooked.
+    """
+    labels, sides = list[str](), list[float]()
     for image in (given.images[row] for row in rows):
         boxes = [box for box in image.boxes if box.role == Role.ordinary]
-        counts.update(box.label for box in boxes)
+        labels += [box.label for box in boxes]
         areas = measure_areas(np.reshape([box.corners for box in boxes], (-1, 4)))
         whole = 1 if image.is_relative else math.prod(image.size or size)
-        sides += np.sqrt(areas[np.isfinite(areas)] / whole * math.prod(size)).tolist()
-    return np.array([counts[name] for name in given.names]), tuple(
-        np.percentile(sides or [0], (10, 50, 90)).tolist()
-    )
+        sides += np.sqrt(areas / whole * math.prod(size)).tolist()
+    counts = Counter(labels)
+    usable = [(side, 1 / counts[label]) for side, label in zip(sides, labels) if 0 < side < math.inf]
+    values, weights = zip(*usable or [(0, 1)])
+    small_side = np.percentile(values, 10, method="inverted_cdf", weights=weights)
+    return np.array([counts[name] for name in given.names]), float(small_side)
 
 
 def _propose_task(name: str, annotation: Annotation, recognition: Recognition | None) -> dict[str, Any]:

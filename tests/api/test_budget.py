@@ -6,6 +6,7 @@ import pytest
 import cnnctl
 from cnnctl.api.budget import draft_job
 from cnnctl.api.duration import DeviceSpeed
+from cnnctl.api.recipes import list_recipes
 from cnnctl.data import Survey
 from cnnctl.job import load_job, parse_job
 from cnnctl.layers import Loss
@@ -16,6 +17,13 @@ PHOTOS = Survey(
     Task.parse({"type": "classification", "classes": ["a", "b"]}), 250, {}, (900, 1200), 3, True, (), 100, 0
 )
 MASKS = replace(PHOTOS, task=Task.parse({"type": "segmentation", "classes": ["a", "b"]}), size=(360, 480))
+
+BOXES = replace(
+    PHOTOS,
+    task=Task.parse({"type": "detection", "classes": ["a", "b"]}),
+    counts={"a": 900, "b": 30},
+    small_box_side=50,
+)
 
 
 def draft(found, speed, time=None):
@@ -56,6 +64,27 @@ def test_masks_get_a_pretrained_encoder_and_large_ones_get_patches():
     assert (tiled.data.size, tiled.data.resize) == ((300, 384), "patch")
     shrunk, _ = draft(MASKS, SLOW)
     assert shrunk.data.size < (360, 480) and shrunk.data.resize == "stretch"
+
+
+@pytest.mark.parametrize(
+    ("size", "small_box_side", "expected"),
+    [
+        ((900, 1200), 50, (352, 480)),  # The small objects become about 20 pixels across.
+        ((900, 1200), 400, (288, 384)),
+        ((3000, 4000), 15, (896, 1184)),
+        ((192, 256), 4, (384, 512)),
+        ((32, 32), 12, (128, 128)),
+    ],
+)
+def test_a_detectors_size_follows_its_small_objects(size, small_box_side, expected):
+    best = list_recipes(replace(BOXES, size=size, small_box_side=small_box_side), scratch=False)[0]
+    assert tuple(best.size) == expected
+
+
+def test_a_detector_gets_a_smaller_backbone_before_it_gets_smaller_images():
+    best, quick = (draft(BOXES, speed)[0] for speed in (FAST, LAPTOP))
+    assert "convnext" in best.model.weights and "mobilenet" in quick.model.weights
+    assert best.data.size == quick.data.size and quick.loss.type == "task_aligned"
 
 
 @pytest.mark.parametrize("found", [replace(PHOTOS, samples=3000), MASKS], ids=["photos", "masks"])

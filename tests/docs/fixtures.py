@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 from safetensors.numpy import save_file
 
-from tests.synthetic import random_data, synthetic_trainer
+from tests.synthetic import random_data, synthetic_trainer, write_boxes
 from cnnctl.job.families import find_timm_member
 from tests.docs.pages import ROOT
 
@@ -41,6 +41,7 @@ def write_data(folder):
     pictures("new-cells", 2, "png")
     for image, mask in zip(pictures("cells/images", 10, "png"), pictures("cells/masks", 10, "png")):
         Image.open(folder / image).getchannel(0).point(lambda value: 255 * (value > 128)).save(folder / mask)
+    write_boxes(folder / "birds", 10)
     tags = ["beach;sunset", "forest", "", "sunset"] * 5
     table("scenes.csv", "path,tags", *map(",".join, zip(pictures("scenes", 20), tags)))
     table("faces.csv", "path,age", *(f"{path},{rng.uniform(5, 90):.1f}" for path in pictures("faces", 20)))
@@ -55,7 +56,7 @@ def write_data(folder):
 
 def write_hub_cache(folder):
     """Write random weights where the hub's client would have left those that the manual uses."""
-    for name in ("resnet18.a1_in1k", "convnext_tiny.fb_in22k_ft_in1k"):
+    for name in ("resnet18.a1_in1k", "mobilenetv3_large_100.ra_in1k", "convnext_tiny.fb_in22k_ft_in1k"):
         model, revision = folder / f"models--timm--{name}", "0" * 40
         snapshot = model / "snapshots" / revision
         snapshot.mkdir(parents=True)
