@@ -18,7 +18,7 @@ from tests.runs import Notes
 FORMAT_1 = Path(__file__).parent / "format_1"
 
 
-@pytest.fixture(params=["classes", "masks", "table"])
+@pytest.fixture(params=["classes", "labels", "masks", "pairs", "table", "two_outputs"])
 def expected(request, tmp_path, monkeypatch):
     """Work in a copy of one folder. Its data is then no longer at the path that the run has recorded."""
     monkeypatch.chdir(shutil.copytree(FORMAT_1 / request.param, tmp_path / request.param))
