@@ -16,11 +16,12 @@ from cnnctl.api.evaluation import Evaluation, Forward, evaluate
 from cnnctl.api.inputs import load_inputs, load_pair_members
 from cnnctl.api.inspection import FeatureMap
 from cnnctl.api.predictions import apply_thresholds, make_predictions
-from cnnctl.data import Samples, choose_columns, load_data, load_samples
+from cnnctl.data import Data, Samples, choose_columns, load_data, load_samples
 from cnnctl.data.prepare.unlabelled import Given
 from cnnctl.data.sources import Columns
 from cnnctl.errors import InputError
-from cnnctl.export import export
+from cnnctl.export import export, export_int8
+from cnnctl.export.comparison import Quantization
 from cnnctl.job import Job
 from cnnctl.layers import walk_layers
 from cnnctl.spec import describe_unknown
@@ -30,7 +31,7 @@ from cnnctl.tasks.scoring import Batch
 from cnnctl.training.input_sizes import change_input_size
 from cnnctl.training.resuming import parse_recorded_job, require_known_types, require_plugins
 from cnnctl.training.splits import read_split
-from cnnctl.training.storage.checkpoint import read_checkpoint
+from cnnctl.training.storage.checkpoint import Checkpoint, read_checkpoint
 from cnnctl.training.storage.folder import RunFolder, find_checkpoint
 from cnnctl.training.trained import TrainedNetwork
 
@@ -190,8 +191,21 @@ class Model:
         An existing file is replaced only if it is empty, or if it is an earlier export. An ONNX model
         takes images of any size that the network allows, unless `fixed_size` is set.
         """
+        return export(self._make_exported_checkpoint(), Path(path), self.run_files, fixed_size)
+
+    def export_int8(self, path: PathLike, *, fixed_size: bool = False) -> Quantization:
+        """Write an ONNX model in INT8, and return its scores and speed beside those of the float32 model.
+
+        It is calibrated on training samples, so the run's data must be unchanged.
+        """
+        load = partial(self._load_run_data, "INT8 needs that data for its calibration.")
+        return export_int8(
+            self._make_exported_checkpoint(), Path(path), load, self.job, self.run_files, fixed_size
+        )
+
+    def _make_exported_checkpoint(self) -> Checkpoint:
         record = self._checkpoint.record.model_copy(update={"signature": self.signature})
-        return export(replace(self._checkpoint, record=record), Path(path), self.run_files, fixed_size)
+        return replace(self._checkpoint, record=record)
 
     def _prepare_prediction(
         self, top: int | None, tta: bool, thresholds: Thresholds
@@ -269,22 +283,26 @@ class Model:
         return load_samples(source, self.signature, self._columns, self.job.data.unreadable, whole=whole)
 
     def _load_validation(self) -> Samples:
-        """Refuse data that has changed, because its split could hold samples that trained the model."""
         spec, remedy = self.job.data, "Name the data to score: cnnctl evaluate RUN DATA."
         if spec.val == "none":
             raise InputError(f"{self.path} was trained without validation data. {remedy}")
         if not isinstance(spec.val, float):
             return self._load_labelled(spec.val, whole=True)
-        record, split = self._checkpoint.record, read_split(self._checkpoint, self.path)
+        samples = self._load_run_data(remedy).val
+        if samples is None:
+            raise InputError(f"{self.path} was trained without validation data. {remedy}")
+        return samples
+
+    def _load_run_data(self, remedy: str) -> Data:
+        """Refuse data that has changed, because its split could hold samples that trained the model."""
+        spec, record, split = self.job.data, self._checkpoint.record, read_split(self._checkpoint, self.path)
         data = load_data(spec, record.signature, outputs=self.job.targets, earlier=split)
-        if data.val is None or data.fingerprint != record.data_fingerprint:
+        if data.fingerprint != record.data_fingerprint:
             raise InputError(f"{spec.train} has changed since training, so its split is lost. {remedy}")
         if self.signature.inputs == record.signature.inputs:
-            return data.val
+            return data
         # The fingerprint holds only at the trained size, so the same samples are now read at the other one.
-        resized = load_data(spec, self.signature, outputs=self.job.targets, earlier=data.split_record)
-        assert resized.val is not None
-        return resized.val
+        return load_data(spec, self.signature, outputs=self.job.targets, earlier=data.split_record)
 
 
 def load(run: PathLike, overrides: Overrides = ()) -> Model:

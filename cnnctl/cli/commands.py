@@ -423,12 +423,19 @@ def export(
     fixed_size: Annotated[
         bool, Option("--fixed-size", help="Give the ONNX model a fixed height and width.")
     ] = False,
+    int8: Annotated[bool, Option("--int8", help="Quantize the ONNX model, and compare the two.")] = False,
     _plugins: Plugins = None,
 ) -> None:
     """Write a run as an ONNX model, or its weights for PyTorch."""
     from cnnctl.api.model import load
 
-    for note in load(run, settings or ()).export(to, fixed_size=fixed_size):
+    model = load(run, settings or ())
+    if int8:
+        from cnnctl.cli import views
+
+        result = model.export_int8(to, fixed_size=fixed_size)
+        views.show_quantization(result)
+    for note in result.notes if int8 else model.export(to, fixed_size=fixed_size):
         say(note, sys.stderr)
     say(f"Wrote {to}")
 

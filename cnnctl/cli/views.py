@@ -13,6 +13,7 @@ from cnnctl.api.evaluation import Threshold
 from cnnctl.api.jobs import Benchmark, Check
 from cnnctl.api.zoo import ZooNetwork
 from cnnctl.cli.text import format_count, format_percent, say, say_table
+from cnnctl.export.comparison import Quantization
 from cnnctl.layers.base import format_shape
 from cnnctl.tasks import Scores, Task
 from cnnctl.tasks.scoring import format_metric
@@ -123,6 +124,16 @@ def show_scores(scores: Scores, thresholds: Mapping[str, Threshold]) -> None:
             f"{name}: a threshold of {found.threshold!r} gives recall {format_percent(found.recall)}, with "
             f"{found.false_alarms:,} false alarms among {found.negatives:,} other samples"
         )
+
+
+def show_quantization(result: Quantization) -> None:
+    names, rows = list(result.int8.metrics), []
+    for name, model in (("float32", result.float32), ("int8", result.int8)):
+        cost = [f"{model.milliseconds:,.2f}", format_bytes(model.nbytes)]
+        rows.append([name, *_format_metrics(names, model.metrics), *cost])
+    say_table(["model"], [*names, "ms per sample", "size"], rows)
+    samples = format_count(result.count, "validation sample" if result.is_validation else "training sample")
+    say(f"\nThe scores are those of {samples}. {result.int8_layers} of {result.layers} layers use INT8.")
 
 
 def show_comparison(comparison: Comparison) -> None:

@@ -5,14 +5,18 @@ from __future__ import annotations
 import io
 import re
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import safetensors
 
+from cnnctl.data import Data
 from cnnctl.errors import InputError
+from cnnctl.export.comparison import Quantization
 from cnnctl.installation import needs_extra
+from cnnctl.job import Job
 from cnnctl.training.storage.checkpoint import Checkpoint
 from cnnctl.training.storage.outputs import OutputFile
 
@@ -33,6 +37,34 @@ def export(
         content, notes = _encode(checkpoint, suffix, fixed_size)
         file.write(content)
     return notes
+
+
+def export_int8(
+    checkpoint: Checkpoint,
+    path: Path,
+    load_data: Callable[[], Data],
+    job: Job,
+    inputs: Sequence[Path],
+    fixed_size: bool,
+) -> Quantization:
+    """Write an ONNX model in INT8, and measure it. The data is read once everything else has been checked."""
+    signature = checkpoint.record.signature
+    if path.suffix.lower() != ".onnx":
+        raise InputError(f"{path}: only an ONNX model can be INT8. End the name with .onnx.")
+    if any(rule.is_rows for rule in signature.inputs.values()):
+        raise InputError(
+            "INT8 is only for networks of images, and this one reads a table. Export it as it is."
+        )
+    with needs_extra("onnx", "ONNX export"):
+        from cnnctl.export.onnx import encode
+        from cnnctl.export.onnx.int8 import encode_int8
+    with OutputFile(path, "export", lambda old: _is_export(old, checkpoint), inputs).open() as file:
+        data, scorer = load_data(), job.make_scorer(signature.outputs)
+        content, notes = encode(checkpoint, fixed_size)
+        threads = 0 if job.threads == "auto" else job.threads
+        content, result = encode_int8(content, signature, data, scorer, threads)
+        file.write(content)
+    return replace(result, notes=notes)
 
 
 def _encode(checkpoint: Checkpoint, suffix: str, fixed_size: bool) -> tuple[bytes, list[str]]:

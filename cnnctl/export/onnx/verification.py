@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
-import onnx
 
 from cnnctl.data import Samples, Signature
 from cnnctl.data.samples import Array
 from cnnctl.errors import InputError
-from cnnctl.export.onnx.boxes import name_candidates
-from cnnctl.export.onnx.model import name_output
+from cnnctl.export.onnx.runtime import RUN_ERRORS, OnnxNetwork
 from cnnctl.export.onnx.trial import CheckSamples
 from cnnctl.job import Job
 from cnnctl.layers.detection import CORNERS
@@ -21,13 +18,7 @@ from cnnctl.training.input_sizes import change_input_size
 from cnnctl.training.storage.checkpoint import Arrays
 from cnnctl.training.trained import TrainedNetwork
 
-# onnxruntime sends usage data to its makers, unless this is set before it is imported.
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-import onnxruntime
-from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
-
 TOLERANCE = 1e-3  # This is a share of the largest output, or of 1 if that is more.
-DTYPES = {"tensor(float)": np.float32, "tensor(double)": np.float64}
 
 
 def compute_outputs(
@@ -60,7 +51,7 @@ def runs_at_another_size(
                 sample[name] = np.pad(sample[name], [(0, 0), (0, rows), (0, columns), (0, 0)], "symmetric")
         expected = compute_outputs(job, signature, weights, sample)
         return measure_error(content, signature, sample, expected, cells) <= TOLERANCE
-    except (InputError, Fail, InvalidArgument, RuntimeException):
+    except (InputError, *RUN_ERRORS):
         return False
 
 
@@ -76,36 +67,17 @@ def measure_error(
     The model gets the `columns` of a table that it encodes itself, in place of that table's features.
     A detector is checked before suppression, where the least rounding could change which boxes are kept.
     """
-    names = [
-        name_candidates(name) if isinstance(task, Detection) else name_output(signature, name)
-        for name, task in signature.outputs.items()
-    ]
-    session = onnxruntime.InferenceSession(_add_outputs(content, names), providers=["CPUExecutionProvider"])
-    feed = dict(columns)
-    ports = [port for port in session.get_inputs() if port.name not in columns]
-    rules = {name: rule for name, rule in signature.inputs.items() if not rule.encoders}
-    for port, (name, rule) in zip(ports, rules.items()):
-        x = inputs[name] if rule.is_rows else inputs[name] * rule.scale
-        x = x.reshape(len(x), -1) if rule.is_rows else x.transpose(0, 3, 1, 2)
-        feed[port.name] = x.astype(DTYPES[port.type])
-    errors = []
-    for actual, (name, task) in zip(session.run(names, feed), signature.outputs.items()):
-        ours = expected[name].transpose(0, 3, 1, 2)
+    network, errors = OnnxNetwork(content, signature), []
+    for name, actual in network.run(network.make_feed(inputs, columns)).items():
+        task, ours = signature.outputs[name], expected[name]
         if isinstance(task, Detection):
             # Corners are far larger than logits, so each is measured against its own largest value.
-            for part in np.s_[:, :CORNERS], np.s_[:, CORNERS:]:
+            for part in np.s_[..., :CORNERS], np.s_[..., CORNERS:]:
                 errors.append(_measure_gap(actual[part], ours[part]))
         else:
-            ours = ours[:, : signature.widths[name]].reshape(actual.shape)
+            ours = ours[..., : signature.widths[name]]
             errors.append(_measure_gap(actual, ours, *map(np.array, task.get_scaling() or ())))
     return float(np.max(errors))
-
-
-def _add_outputs(content: bytes, names: Sequence[str]) -> bytes:
-    model = onnx.load_from_string(content)
-    present = {port.name for port in model.graph.output}
-    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name not in present)
-    return bytes(model.SerializeToString())
 
 
 def _measure_gap(
