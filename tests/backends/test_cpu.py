@@ -79,6 +79,20 @@ def test_wide_windows_get_a_fast_algorithm(geometry, name, kind):
     assert first.name.startswith(name) and cases.check(backend, conv, DType.float32, [first])
 
 
+@pytest.mark.parametrize("kind", ["forward", "backward_filter"])
+@pytest.mark.parametrize(
+    ("geometry", "target"),
+    [
+        (Geometry(2, (45, 40), 4, 40, (7, 6), (2, 2), (3, 1)), "avx2"),
+        (Geometry(3, (9, 21), 1, 5, (2, 5), (1, 2)), "avx512"),
+    ],
+)
+def test_winograd_folds_a_strided_first_layer(geometry, target, kind):
+    backend, conv = CpuBackend(16, TARGETS[target]), cases.convolution(kind, geometry, DType.float32, True)
+    (algorithm,) = (each for each in backend.list_algorithms(conv) if each.name == "winograd_4x4")
+    assert dict(algorithm.knobs)["folded"] and cases.check(backend, conv, DType.float32, [algorithm])
+
+
 @pytest.mark.parametrize("seed", range(16))
 def test_random_reductions_at_each_vector_width(seed):
     rng = random.Random(seed)

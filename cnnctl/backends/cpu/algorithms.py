@@ -24,6 +24,7 @@ from cnnctl.kernels.cpu.conv.fused_backward import DirectBackward, PairedBackwar
 from cnnctl.kernels.cpu.conv.im2col import Im2colConv, Im2colFilterGradient
 from cnnctl.kernels.cpu.conv.paired_direct import PairedDirectConv, PairedDirectFilterGradient
 from cnnctl.kernels.cpu.conv.scratch_tile import FEW_CHANNELS
+from cnnctl.kernels.cpu.conv.space_to_depth import FoldedWinogradConv, FoldedWinogradFilterGradient, can_fold
 from cnnctl.kernels.cpu.conv.template import ConvTemplate, Knobs
 from cnnctl.kernels.cpu.conv.winograd import WinogradConv, WinogradFilterGradient
 from cnnctl.kernels.cpu.conv.winograd_matrices import count_max_taps, count_subfilter_taps
@@ -41,10 +42,14 @@ TEMPLATES: dict[str, tuple[type[ConvTemplate], type[ConvTemplate]]] = {
 }
 ROUNDS_FILTERS = ("direct_bf16", "amx")  # Like a GPU's tensor cores, these round the filters to 16 bits.
 Replacements = dict[type[ConvTemplate], type[ConvTemplate]]
-# These replace the templates above for the knob `paired`, and for a data gradient with its filter gradient.
+# These replace the templates above for the knobs `paired` and `folded`, and for both backward passes.
 PAIRED_TEMPLATES: Replacements = {
     DirectConv: PairedDirectConv,
     DirectFilterGradient: PairedDirectFilterGradient,
+}
+FOLDED_TEMPLATES: Replacements = {
+    WinogradConv: FoldedWinogradConv,
+    WinogradFilterGradient: FoldedWinogradFilterGradient,
 }
 FUSED_TEMPLATES: Replacements = {
     DirectConv: DirectBackward,
@@ -110,6 +115,10 @@ def make_template(conv: Conv, algorithm: Algorithm, target: Target, threads: int
     template = TEMPLATES[algorithm.name][conv.kind == "backward_filter"]
     if knobs.paired:
         template = PAIRED_TEMPLATES.get(template, template)
+    if knobs.folded:
+        if template not in FOLDED_TEMPLATES or not can_fold(conv):
+            raise Unsupported("its pixels cannot be folded into channels")
+        template = FOLDED_TEMPLATES[template]
     if conv.filter_gradient:
         template = FUSED_TEMPLATES.get(template, template)
     return template(conv, target, threads, knobs)

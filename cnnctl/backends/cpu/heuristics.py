@@ -6,13 +6,14 @@ An untuned run uses these choices, and `cnnctl tune` starts from them.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cnnctl.graph.ops import Conv, Pair
 from cnnctl.kernels.cpu.conv.axis import count_cells, make_axes
 from cnnctl.kernels.cpu.conv.depthwise import count_row_cells
 from cnnctl.kernels.cpu.conv.direct_bf16 import pair_terms
 from cnnctl.kernels.cpu.conv.scratch_tile import FEW_CHANNELS
+from cnnctl.kernels.cpu.conv.space_to_depth import can_fold, fold_geometry
 from cnnctl.kernels.cpu.conv.template import Knobs
 from cnnctl.kernels.cpu.conv.winograd_matrices import count_products
 from cnnctl.kernels.cpu.gemm import rank_panel_widths
@@ -116,6 +117,8 @@ class Heuristics:
         if name == "direct_bf16":
             slowdown = 1 if self.target.is_amd else INTEL_DOT_SLOWDOWN
             return slowdown * self._pair_terms().estimate_plain_cycles("direct")
+        if name in WINOGRAD_TILE_SIZES and can_fold(self.conv):
+            return self._fold().estimate_plain_cycles(name)
         saved = self._estimate_pairing_gain(name) if self.should_pair(name) else 0
         return self.estimate_plain_cycles(name) - saved
 
@@ -175,6 +178,8 @@ class Heuristics:
     def choose_knobs(self, name: str, paired: bool | None = None) -> Knobs:
         """Choose the knobs of an algorithm, mainly so that the data it reuses stays in the caches."""
         paired = self.should_pair(name) if paired is None else paired
+        if name in WINOGRAD_TILE_SIZES and can_fold(self.conv):
+            return replace(self._fold().choose_knobs(name, paired=False), folded=1)
         if name in WINOGRAD_TILE_SIZES:
             return self._choose_winograd_knobs(name, paired)
         if paired:
@@ -217,6 +222,10 @@ class Heuristics:
         """The least panel width that leaves no single vector for the last panel, if there is one."""
         total = ceil_div(self.result_channels, self.lanes)
         return min(self.panel_widths, key=lambda width: (total % width == 1, width))
+
+    def _fold(self) -> Heuristics:
+        """Return the heuristics of the convolution that space-to-depth turns this one into."""
+        return Heuristics(replace(self.conv, geometry=fold_geometry(self.conv.geometry)), self.target)
 
     def _pair_terms(self) -> Heuristics:
         """Return the heuristics of the direct convolution with half as many terms that `direct_bf16` runs."""

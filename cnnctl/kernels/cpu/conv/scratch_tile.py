@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cnnctl.graph.dtypes import DType
-from cnnctl.graph.expr import NEVER, Expr, Value
+from cnnctl.graph.expr import NEVER, Expr, Value, as_index
 from cnnctl.graph.ops import Map, Pair
 from cnnctl.graph.tensor import Shape, Tensor, flat_offset
 from cnnctl.kernels.cpu.loops import Strips, clip_extent, loop_nest, loop_segments, loop_strips
@@ -89,6 +90,16 @@ class ScratchTile:
     def at(self, image: Value, row: Value, column: Value) -> Pointer:
         """Return the address of a pixel's first channel."""
         return self.start + flat_offset(self.extent, (image, row, column)) * self.pixel_stride
+
+    def slice_channels(self, first: Expr, count: int) -> ScratchTile:
+        """Return a view of a few channels, which are not padded to a vector, as a tile of its own."""
+        view = copy.copy(self)
+        view.start, view.channels, view.alignment = (
+            self.start + first,
+            ChannelRange(count, as_index(0), count),
+            1,
+        )
+        return view
 
     def pad_lanes(self, lanes: int) -> int:
         """Return how many lanes to store for `lanes` channels: a whole vector, if the pixels are padded."""

@@ -48,6 +48,7 @@ class Knobs:
     rows: int = 1  # This and `columns` give the size of a Winograd tile.
     columns: int = 1
     paired: int = 0  # If this is 1, the GEMM is that of `paired_gemm`, which needs fewer multiplications.
+    folded: int = 0  # If this is 1, a strided first layer runs as `space_to_depth` describes.
 
 
 @dataclass(frozen=True)
@@ -189,13 +190,16 @@ class ConvTemplate(ABC):
         """Allocate a block's scratch tiles, fill its source tile, and plan to prefetch the next source."""
         k, formula = args.kernel, self.source_formula
         source, result = self._allocate_tiles(k, sources, results)
-        source.run_prologue(args, formula, self.source_shape, self.locate_source(number))
+        self.fill_source(args, source, self.locate_source(number))
         prefetcher = Prefetcher(args, self.count_gemm_steps(sources.length))
         if self.has_next_block:
             tensors = find_feature_maps([formula], self.source_shape)
             source.prefetch(prefetcher, tensors, self.locate_source(number + 1))
         gemm = Gemm(k, self.target, self.dtype, self.knobs.vectors, prefetcher)
         return Block(k, args, source, result, gemm)
+
+    def fill_source(self, args: Arguments, source: ScratchTile, position: TilePosition) -> None:
+        source.run_prologue(args, self.source_formula, self.source_shape, position)
 
     def _allocate_tiles(
         self, k: Kernel, sources: ChannelRange, results: ChannelRange
