@@ -107,3 +107,8 @@ def test_bits_do_not_depend_on_threads():
     layers, x = [conv(200), "relu", conv(200, 3, groups=200), "relu", conv(64)], draw_images(1, 7, 7, 64)
     one, many = (predict(layers, x, CpuBackend(threads, ZEN5))[0] for threads in (1, 6))
     assert np.array_equal(one, many)
+
+
+def test_one_image_streams_large_winograd_filters():
+    layers, x = [conv(256), conv(260, 3)], draw_images(1, 13, 14, 4)
+    check(layers, x, CpuBackend(2, ZEN5))

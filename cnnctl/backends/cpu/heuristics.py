@@ -29,6 +29,9 @@ CACHED_FILTER_BYTES = 4 << 20  # Larger transformed filters have to come from ma
 MAX_WINDOW_BYTES = 5 << 20  # This limits the transformed windows of a block that repacks its filters.
 SMALL_FILTER_BYTES = 1 << 20  # Each processor with AVX-512 has an L2 cache of at least about this size.
 WINOGRAD_GRADIENT_CELLS = 64
+# These limit and describe the Winograd convolutions that stream their constant filters from memory.
+MAX_STREAMED_TILES, MAX_STREAMED_BYTES, STREAMED_DEPTH = 50, 32 << 20, 128
+STREAM_CYCLES = 9  # One core fetches a vector of filters in this time.
 AMX_CELLS = 256
 FUSED_WINOGRAD_CELLS = 32
 MAX_FUSED_FILTER_BYTES = 160 << 10
@@ -132,6 +135,8 @@ class Heuristics:
 
         tiling = plan_winograd_tiling(self.conv, name)
         tile_cycles = fmas / FMAS_PER_CYCLE + TRANSFORM_CYCLES * (source_vectors + result_vectors)
+        if self._streams_filters(tiling):
+            return tiling.products * max(tiling.count * tile_cycles, STREAM_CYCLES * fmas)
         filter_cycles = TRANSFORM_CYCLES * fmas
         if self.conv.kind == "backward_filter":  # Each block transforms its sums back.
             filter_cycles *= ceil_div(tiling.count, WINOGRAD_GRADIENT_CELLS)
@@ -156,9 +161,9 @@ class Heuristics:
         cells, products, fmas = self.cells, self.taps, sources * result_vectors
         is_gradient = self.conv.kind == "backward_filter"
         if name in WINOGRAD_TILE_SIZES:
-            if min(sources, results) < MIN_PAIRED_WINOGRAD_CHANNELS:
-                return 0
             tiling = plan_winograd_tiling(self.conv, name)
+            if min(sources, results) < MIN_PAIRED_WINOGRAD_CHANNELS or self._streams_filters(tiling):
+                return 0
             cells, products = tiling.count, tiling.products
         elif products > 1 and not is_gradient and sources < MIN_PAIRED_TAP_CHANNELS:
             return 0
@@ -244,6 +249,16 @@ class Heuristics:
         limit = max(32, MICRO_PANEL_BYTES // bytes_per_channel)
         return balance_block_size(self.source_channels // self.groups, limit, self.lanes)
 
+    def _streams_filters(self, tiling: WinogradTiling) -> bool:
+        """Whether one block should read large filters that are already transformed, as for a single image.
+
+        The GEMMs then prefetch the filters, so the slower of the two sets the time.
+        """
+        elements = tiling.products * self.source_channels // self.groups * self.result_channels
+        has_right_size = CACHED_FILTER_BYTES < elements * self.itemsize <= MAX_STREAMED_BYTES
+        is_trained = self.conv.kind == "forward" and self.has_constant_filters
+        return is_trained and has_right_size and tiling.count <= MAX_STREAMED_TILES
+
     def _choose_winograd_knobs(self, name: str, paired: bool) -> Knobs:
         tiling, is_fused = plan_winograd_tiling(self.conv, name), is_worth_fusing(self.conv, name)
         vectors, (rows, columns) = self.panel_widths[0], tiling.shape
@@ -253,6 +268,9 @@ class Heuristics:
             return Knobs(WINOGRAD_GRADIENT_CELLS, vectors, 32, 0, rows, columns)
 
         sources, results = self.source_channels // self.groups, self.result_channels
+        if self._streams_filters(tiling):
+            depth = balance_block_size(sources, STREAMED_DEPTH, self.lanes)
+            return Knobs(tiling.count, vectors, depth, 0, rows, columns, int(paired))
         bytes_per_channel = tiling.products * self.itemsize  # These are for one transformed tile.
         filter_bytes = bytes_per_channel * sources * results
         # Late layers have large filters and few tiles. Transforming the filters again for each of a few large

@@ -13,6 +13,7 @@ B.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 
 from cnnctl.graph.expr import Expr, Value
@@ -25,10 +26,11 @@ from cnnctl.kernels.cpu.conv.scratch_tile import ScratchTile, pad_stride
 from cnnctl.kernels.cpu.conv.template import Block, ConvTemplate
 from cnnctl.kernels.cpu.conv.winograd_matrices import build_matrices, count_products
 from cnnctl.kernels.cpu.conv.winograd_transforms import TileTransform, TileView
-from cnnctl.kernels.cpu.gemm import Gemm
+from cnnctl.kernels.cpu.gemm import Gemm, count_tile_rows
 from cnnctl.kernels.cpu.loops import loop_nest, loop_strips
 from cnnctl.kernels.cpu.paired_gemm import SPARE_ELEMENTS, multiply_paired, normalize_columns
-from cnnctl.kernels.cpu.strided_view import view_rows
+from cnnctl.kernels.cpu.prefetch import MIN_PREFETCHED_BYTES, Prefetcher
+from cnnctl.kernels.cpu.strided_view import StridedView, view_rows
 from cnnctl.kernels.cpu.target import CACHE_LINE
 from cnnctl.kernels.language import Kernel, Pointer
 from cnnctl.kernels.sizes import ceil_div, round_up
@@ -155,8 +157,18 @@ class WinogradConv(_WinogradTemplate, FeatureMapPass):
             with block.k.loop(self.products_per_cell) as i:
                 a = view_rows(windows.at(i, 0) + first_column + panel.first_source, cells, windows.row_stride)
                 c = view_rows(sums.at(i, 0), cells, sums.row_stride)
-                self.filters.multiply(block.gemm, a, panel, i, c, padded_width, panel.first_source > 0)
+                gemm = self._prefetch_filters(block, self.filters.view_matrix(panel, i + 1))
+                self.filters.multiply(gemm, a, panel, i, c, padded_width, panel.first_source > 0)
         return sums
+
+    def _prefetch_filters(self, block: Block, upcoming: StridedView) -> Gemm:
+        """Return a GEMM that prefetches the next matrix of filters, if only one block will read it."""
+        if self.blocks.count > 1 or self.knobs.repack or self.filters.packed.nbytes < MIN_PREFETCHED_BYTES:
+            return block.gemm
+        tiles = ceil_div(self.blocks.cells, count_tile_rows(self.target, self.knobs.vectors))
+        prefetcher = Prefetcher(block.args, tiles * upcoming.size)
+        prefetcher.regions.append(view_rows(upcoming.start, upcoming.size * self.panel_width, 1))
+        return replace(block.gemm, prefetcher=prefetcher)
 
     def _transform_back(self, sums: MatrixBatch, result: ScratchTile, first: Expr, width: int) -> None:
         """Transform one panel's sums into pixels of the result tile, from channel `first` on."""
