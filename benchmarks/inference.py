@@ -19,7 +19,7 @@ import onnxruntime
 import openvino
 
 import cnnctl
-from benchmarks.turns import race
+from benchmarks.turns import TURN_SECONDS, TURNS, race
 from cnnctl.job import parse_job
 from cnnctl.training.preparation import prepare
 from cnnctl.training.resuming import make_record
@@ -86,13 +86,15 @@ def time_calls(function, count):
     return (time.perf_counter() - started) / count
 
 
-def compare(name, folder, batch, turn_seconds):
+def compare(name, folder, batch, options):
     """Print one row of the table, and return its speed-up."""
     model, images = cnnctl.load(folder / "model.safetensors"), draw_images(batch)
     peers = start_peers(folder / "model.onnx", (images.transpose(0, 3, 1, 2) / 255).astype("f", "C"))
     errors = check_results(model, images, peers)
     contestants = {"cnnctl": partial(model.predict, images), **peers}
-    times = race({who: partial(time_calls, run) for who, run in contestants.items()}, turn_seconds)
+    times = race(
+        {who: partial(time_calls, run) for who, run in contestants.items()}, options.seconds, options.turns
+    )
     speed_up = min(times[peer] for peer in FLOAT32_PEERS) / times["cnnctl"]
     ours, onnx, vino, default = (f"{milliseconds:,.2f}" for milliseconds in times.values())
     differences = (f"{errors[peer]:.0e}" for peer in ("onnxruntime", "OpenVINO's default"))
@@ -122,7 +124,7 @@ def main(options, root):
     for name in options.networks:
         if not (root / name / "model.onnx").exists():
             write_model(name, root / name)
-        speed_ups += [compare(name, root / name, batch, options.turn) for batch in options.batches]
+        speed_ups += [compare(name, root / name, batch, options) for batch in options.batches]
     print(f"The geometric mean of the speed-ups is {statistics.geometric_mean(speed_ups):.2f}x.")
 
 
@@ -133,7 +135,8 @@ if __name__ == "__main__":
     parser.add_argument(
         "--keep", type=Path, help="keep the models in this folder, and use those that are there"
     )
-    parser.add_argument("--turn", type=float, default=0.5, help="the seconds that each turn takes")
+    parser.add_argument("--turns", type=int, default=TURNS, help="the turns of each contestant")
+    parser.add_argument("--seconds", type=float, default=TURN_SECONDS, help="the length of a turn")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         main(options, options.keep or Path(scratch))
