@@ -1,6 +1,7 @@
 """Building the image cache, against one pass of a PyTorch DataLoader on the same cores; and its memory.
 
     python benchmarks/decoding.py speed     # images per second
+    python benchmarks/decoding.py small     # the same, for only the smallest images
     python benchmarks/decoding.py split     # 100,000 distinct images, with the default validation split
     python benchmarks/decoding.py memory    # Linux only
 
@@ -115,10 +116,10 @@ def fresh(function, *arguments):
         return process.submit(function, *arguments).result()
 
 
-def speed(scratch, repeats):
+def speed(scratch, repeats, workloads=WORKLOADS):
     print("| Files | Stored as | cnnctl | DataLoader, floats | DataLoader, bytes |\n|---|---|---|---|---|")
     sides = [cnnctl_seconds, partial(pytorch_seconds, floats=True), partial(pytorch_seconds, floats=False)]
-    for count, (width, height), size in WORKLOADS:
+    for count, (width, height), size in workloads:
         write_photos(folder := scratch / str(width), count, (width, height))
         runs = [[fresh(side, folder, size) for side in sides] for _ in range(repeats)]
         rates = " | ".join(f"{count / statistics.median(seconds):,.0f}" for seconds in zip(*runs))
@@ -146,11 +147,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("what", choices=["speed", "split", "memory"])
+    parser.add_argument("what", choices=["speed", "small", "split", "memory"])
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         if options.what == "memory":
             memory(Path(scratch))
+        elif options.what == "small":
+            speed(Path(scratch), options.repeats, WORKLOADS[:1])
         else:
             {"speed": speed, "split": split}[options.what](Path(scratch), options.repeats)

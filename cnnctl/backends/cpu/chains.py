@@ -11,6 +11,7 @@ from cnnctl.graph.tensor import Tensor
 from cnnctl.graph.usedef import UseDef
 from cnnctl.kernels.cpu.chain.packing import plan_gemm
 from cnnctl.kernels.cpu.chain.template import Chain
+from cnnctl.kernels.cpu.conv.space_to_depth import can_fold
 from cnnctl.kernels.cpu.target import Target
 
 MIN_IMAGE_FLOPS = 1 << 19  # A chain with less work for each image is not worth the time to compile it.
@@ -122,8 +123,8 @@ class ChainFinder:
         g = op.geometry
         if g.groups > 1 or (g.kernel == (1, 1) and g.padding != (0, 0)):
             return False
-        # Winograd's convolution saves little at a stride of 2, and much more than pairing at a stride of 1.
-        is_strided = min(g.stride) > 1 and plan_gemm(g, self._target, op.dtype).is_paired
+        # Winograd's convolution saves much more than pairing does, unless it is left with a stride.
+        is_strided = min(g.stride) > 1 and not can_fold(op) and plan_gemm(g, self._target, op.dtype).is_paired
         return is_strided or not self._choose(op).name.startswith("winograd")
 
     def _is_pointwise(self, op: Op) -> bool:

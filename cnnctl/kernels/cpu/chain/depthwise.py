@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 
 from cnnctl.graph.expr import Expr, const
+from cnnctl.graph.maths import minimum
 from cnnctl.graph.ops import Conv, Geometry
 from cnnctl.graph.tensor import unravel
 from cnnctl.kernels.cpu.chain.epilogue import Epilogue
 from cnnctl.kernels.cpu.chain.matrix import Matrix, Pixels
 from cnnctl.kernels.cpu.loops import loop_strips
 from cnnctl.kernels.language import Kernel, Pointer, Variable, resize_vector
-from cnnctl.kernels.sizes import balance_block_size
+from cnnctl.kernels.sizes import balance_block_size, ceil_div
 
 # These are the pixels of a source row that a strip reads, counted from its first window's position.
 # Each comes with the pairs (tap, result pixel) that need it.
@@ -31,7 +33,13 @@ def convolve_rows(
     top, source_top = unravel(pixels.first, g.output_shape[:3])[1], unravel(held.first, g.input_shape[:3])[1]
     weights = Matrix(epilogue.args[conv.operands[1].attr] + epilogue.first_channel, g.in_channels)
     sums = Matrix.allocate(k, conv.dtype, width, source.stride)
+    all_taps = math.prod(g.kernel)
+    taps_per_row = ceil_div(all_taps, pixels.limit // width)
     with k.loop(pixels.length // width) as y:
+        # The next panel's taps lie far apart, so the processor would not prefetch them.
+        with k.loop(minimum((y + 1) * taps_per_row, all_taps), start=y * taps_per_row) as upcoming:
+            for c in range(0, epilogue.width, lanes):
+                k.prefetch(weights.at(upcoming, epilogue.width + c))
         with k.routine():
             for c, valid in loop_strips(k, epilogue.width, lanes):
                 for x, count, uses in _loop_strips(k, g, balance_block_size(width, strip)):

@@ -10,17 +10,20 @@ from cnnctl.graph.tensor import Shape, unravel
 from cnnctl.kernels.cpu.chain.matrix import Matrix, Pixels
 from cnnctl.kernels.cpu.conv.scratch_tile import CHANNEL_AXIS, ChannelRange, ScratchTile, TilePosition
 from cnnctl.kernels.cpu.loops import loop_nest, loop_segments
+from cnnctl.kernels.cpu.prefetch import find_feature_maps
 from cnnctl.kernels.formulas import Arguments
 
 
 def gather_panel(
     args: Arguments, conv: Conv, pixels: Pixels, first_channel: Expr, width: int, target: Matrix, lanes: int
 ) -> None:
-    """Fill `target` with `width` channels of some pixels of the convolution's source."""
+    """Fill `target` with `width` channels of some pixels of the source, and prefetch the next ones."""
     k = args.kernel
     with k.routine(), k.loop(pixels.length) as i:
         pixel = unravel(pixels.first + i, conv.geometry.input_shape[:3])
         for c in range(0, width, lanes):
+            for tensor in find_feature_maps(conv.operands[:1], conv.geometry.input_shape):
+                k.prefetch(args.element(tensor, [*pixel, first_channel + c]) + width)
             position, valid = [*pixel, first_channel + c], min(lanes, width - c)
             (value,) = args.evaluate(conv.operands[:1], position, lanes=valid, width=lanes)
             k.store(target.at(i, c), value, lanes)
