@@ -12,7 +12,7 @@ from typing import BinaryIO
 from cnnctl.data.decoder.base import Picture, read_start
 from cnnctl.data.preprocessing import Native
 
-MAX_BYTES, MAX_SIDE = 2**14, 96  # A larger image gains little, and Pillow may decode it at a reduced scale.
+SMALL_BYTES, SMALL_SIDE = 2**14, 96  # A larger image would gain little.
 START_OF_IMAGE, END_OF_IMAGE = b"\xff\xd8", b"\xff\xd9"
 BASELINE_FRAME, START_OF_SCAN = 0xFFC0, 0xFFDA
 PLAIN_SEGMENTS = (0xFFE0, 0xFFDB, 0xFFC4, 0xFFDD, 0xFFFE)  # JFIF, two kinds of table, restarts and comments
@@ -22,8 +22,8 @@ FRAME = struct.Struct(">B2HB")  # the bits of a value, the height, the width and
 
 def read_small_jpeg(file: BinaryIO) -> Picture | None:
     """Return None for any other file."""
-    content = read_start(file, MAX_BYTES + 1)
-    is_whole = len(content) <= MAX_BYTES and content.endswith(END_OF_IMAGE)
+    content = read_start(file, SMALL_BYTES + 1)
+    is_whole = len(content) <= SMALL_BYTES and content.endswith(END_OF_IMAGE)
     if not (is_whole and content.startswith(START_OF_IMAGE) and (native := _describe_if_plain(content))):
         return None
     import imagecodecs
@@ -44,7 +44,7 @@ def _describe_if_plain(content: bytes) -> Native | None:
             return native
         if marker == BASELINE_FRAME:
             bits, height, width, channels = FRAME.unpack_from(content, place + SEGMENT.size)
-            if bits != 8 or channels not in (1, 3) or max(height, width) > MAX_SIDE:
+            if bits != 8 or channels not in (1, 3) or max(height, width) > SMALL_SIDE:
                 return None
             native = Native((height, width), channels, "uint8", True)
         elif marker not in PLAIN_SEGMENTS:
