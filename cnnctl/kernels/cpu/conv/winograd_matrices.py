@@ -69,7 +69,15 @@ def build_matrices(axis: ConvAxis, tile_size: int) -> WinogradMatrices:
 
 def count_products(axes: Sequence[ConvAxis], tile: Sequence[int]) -> int:
     """Count the multiplications that a two-dimensional tile needs for each pair of channels."""
-    return math.prod(len(build_matrices(axis, size).source) for axis, size in zip(axes, tile))
+    return math.prod(map(_count_axis_products, axes, tile))
+
+
+@functools.cache
+def _count_axis_products(axis: ConvAxis, tile_size: int) -> int:
+    """Count the rows of B^T without building it. A part with r taps takes tile_size + r - 1 products."""
+    taps = [len(subfilter) for subfilter in _split_polyphase(axis)]
+    parts = sum(math.ceil(count / count_max_taps(tile_size)) for count in taps)
+    return sum(taps) + parts * (tile_size - 1)
 
 
 def count_max_taps(tile_size: int) -> int:
