@@ -26,6 +26,7 @@ class Trial:
     settings: dict[str, Any]
     state: State
     score: float | None  # A pruned trial has the score that it had reached.
+    loss: float | None = None  # This is the validation loss that goes with the score.
     fold_scores: list[float] = field(default_factory=list)
     epochs: int = 0  # This counts the epochs of all folds.
     seconds: float = 0
@@ -36,9 +37,13 @@ class Trial:
         """The sample standard deviation of the folds' scores."""
         return statistics.stdev(self.fold_scores) if len(self.fold_scores) > 1 else None
 
-    def rank(self, sign: int) -> tuple[bool, float, int]:
-        """A better trial ranks higher, and a tie goes to the earlier one. `sign` is -1 for a loss."""
-        return self.state == "complete", -math.inf if self.score is None else sign * self.score, -self.number
+    def rank(self, sign: int) -> tuple[float, ...]:
+        """A better trial ranks higher. `sign` is -1 if a lower score is better.
+
+        On a small validation set many trials have the same accuracy, so the loss breaks ties.
+        """
+        score = -math.inf if self.score is None else sign * self.score
+        return self.state == "complete", score, -(self.loss or 0), -self.number
 
 
 @dataclass(frozen=True)
@@ -76,4 +81,6 @@ def format_value(value: Any) -> str:
     """Show a setting briefly, as a job file would have it."""
     if isinstance(value, float):
         return f"{value:.3g}"
+    if isinstance(value, str):
+        return value
     return dump_yaml([json.loads(format_choice(value))], is_one_line=True).strip()[1:-1]

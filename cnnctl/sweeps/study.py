@@ -52,6 +52,7 @@ def silence_optuna() -> Iterator[None]:
 
 class Fold(NamedTuple):
     score: float
+    loss: float
     epochs: int
     seconds: float
 
@@ -135,7 +136,7 @@ class SharedStudy:
                 lock.release()
 
     def finish(self, running: RunningTrial, trial: Trial) -> None:
-        outcome = ("state", "score", "fold_scores", "epochs", "seconds", "reason")
+        outcome = ("state", "score", "loss", "fold_scores", "epochs", "seconds", "reason")
         with self._folder.lock:
             running.record.set_user_attr("outcome", {name: getattr(trial, name) for name in outcome})
             score = trial.score if trial.state == "complete" else None
@@ -157,7 +158,7 @@ class SharedStudy:
         """Return a trial's settings as the job file has them, so that paths start from that file's folder."""
         return self._space.decode(self._study.get_trials(deepcopy=False)[trial.number - 1].params)
 
-    def rank(self, trial: Trial) -> tuple[bool, float, int]:
+    def rank(self, trial: Trial) -> tuple[float, ...]:
         return trial.rank(self._sign)
 
     def measure_importances(self) -> dict[str, float]:

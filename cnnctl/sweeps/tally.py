@@ -22,6 +22,7 @@ class Tally:
     def __init__(self, trial: RunningTrial) -> None:
         self.trial, self.folds = trial, trial.finished_folds
         self.score: float | None = None
+        self._loss = 0.0
         self._start_run()
 
     def follow(self, job: Job, may_prune: bool) -> Callable[[EpochMetrics, bool], None]:
@@ -31,7 +32,7 @@ class Tally:
         def end_epoch(metrics: EpochMetrics, is_best: bool) -> None:
             self._epochs += 1
             if is_best:
-                self.score = metrics[key]
+                self.score, self._loss = metrics[key], metrics["val_loss"] or 0
             if may_prune:
                 self.prune_if_behind(self._epochs, job.train.epochs)
 
@@ -39,7 +40,7 @@ class Tally:
 
     def end_fold(self) -> None:
         assert self.score is not None
-        self.folds.append(Fold(self.score, self._epochs, time.perf_counter() - self._started))
+        self.folds.append(Fold(self.score, self._loss, self._epochs, time.perf_counter() - self._started))
         self.trial.record_fold(self.folds[-1])
         self._start_run()
 
@@ -55,6 +56,7 @@ class Tally:
             self.trial.settings,
             state,
             score=None if reason else self.score,
+            loss=None if reason else self._loss,
             fold_scores=[fold.score for fold in self.folds],
             epochs=self._epochs + sum(fold.epochs for fold in self.folds),
             seconds=round(seconds, 3),
@@ -65,3 +67,4 @@ class Tally:
         self._epochs, self._started = 0, time.perf_counter()
         if self.folds:
             self.score = statistics.fmean(fold.score for fold in self.folds)
+            self._loss = statistics.fmean(fold.loss for fold in self.folds)

@@ -12,6 +12,8 @@ import numpy as np
 import pytest
 
 import cnnctl
+from cnnctl.data.split import Side
+from cnnctl.data.split.split_file import read_split_file
 from cnnctl.sweeps import loaded_steps
 from cnnctl.tasks.scoring import Scorer
 from cnnctl.training.step.feature_cache import FeatureExtractor
@@ -96,6 +98,22 @@ def test_frozen_features_are_computed_once_for_all_steps(job, count_calls):
     found = sweep(job, {"optimizer.type": ["adamw", "sgd"], "seed": [0, 1]}, frozen, prune=False)
     assert sum(len(samples) for _, samples in extracted) == 64
     assert found.trials[-1].score == train_alone(job, found.trials[-1], frozen)
+
+
+def test_samples_that_trained_any_trial_s_weights_validate_none(job):
+    earlier = cnnctl.train(job, {"data.split_seed": 1})
+    found = sweep(job, {"model.weights": [None, earlier]})
+    held_out = {name for name, side in read_split_file(earlier.folder / "split.csv") if side is Side.val}
+    for split in (found.folder / "split.csv", found.run.folder / "split.csv"):
+        assert {name for name, side in read_split_file(split) if side is Side.val} <= held_out
+    fresh = found.trials[0]
+    assert fresh.score == train_alone(job, fresh, {"data.split": found.folder / "split.csv"})
+
+
+def test_the_loss_breaks_a_tie(job):
+    found = sweep(job, {"optimizer.lr": [0.01, 0.02]}, {"train.monitor": "accuracy", "train.epochs": 6})
+    assert [trial.score for trial in found.trials] == [1, 1]
+    assert found.best.number == 2 and found.best.loss < found.trials[0].loss
 
 
 def test_a_trial_that_diverges_is_recorded_and_spoils_no_other(job, cli):
