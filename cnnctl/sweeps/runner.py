@@ -67,24 +67,29 @@ class TrialRunner:
 
     def run(self, trial: RunningTrial, folder: SweepFolder, is_best: Callable[[Trial], bool]) -> Trial:
         """Train a trial. If it has no folds and is the best so far, write its run."""
-        tally = Tally(trial)
         try:
             job = self._space.make_job(trial.settings)
             if problem := self._space.find_problem(job):
                 raise InputError(problem)
+        except InputError as error:  # Settings that are valid one by one may not be valid together.
+            return Trial(trial.number, trial.settings, "failed", None, reason=str(error))
+        tally = Tally(trial, job, self._folds)
+        try:
             if self._folds:
                 self._cross_validate(job, self._folds, folder, tally)
-                return tally.describe("complete")
-            loaded, saver = self._train(*self.data.load_holdout(job, folder.split), folder, tally)
+            else:
+                loaded, saver = self._train(*self.data.load_holdout(job, folder.split), folder, tally)
         except Pruned:
             return tally.describe("pruned")
         except Diverged as error:
             return tally.describe("diverged", error.cause)
-        except InputError as error:  # Settings that are valid one by one may not be valid together.
+        except InputError as error:
             return tally.describe("failed", str(error))
         except MemoryError:
             return tally.describe("failed", "it ran out of memory.")
-        if is_best(tally.describe("complete")):
+        if tally.score is None or not math.isfinite(tally.score):
+            return tally.describe("diverged", f"the validation {job.monitor} is not a number.")
+        if not self._folds and is_best(tally.describe("complete")):
             folder.remove_runs([trial.number])  # A process that was killed may have begun to write it.
             write_setup_files(saver.folder, loaded.step.job, loaded.step.data, loaded.plans)
             saver.write()
@@ -108,19 +113,18 @@ class TrialRunner:
 
     def _cross_validate(self, job: Job, folds: int, folder: SweepFolder, tally: Tally) -> None:
         for fold in range(len(tally.folds), folds):
-            tally.prune_if_behind(fold, folds)
-            self._train(*self.data.load_fold(job, fold), folder, tally, is_fold=True)
+            self._train(*self.data.load_fold(job, fold), folder, tally)
+            tally.end_fold()
             if not self._space.spec.space:
                 score = format_metric(job.monitor, tally.score)
-                self._watcher.note(f"fold {fold + 1}/{folds}  {job.monitor} {score}")
-            tally.end_fold()
+                self._watcher.note(f"fold {fold + 1}/{folds}  {job.monitor} {score} so far")
 
     def _trace(self, job: Job, data: Data) -> tuple[Step, Arrays]:
         backend = self._steps.open_backend(job)
         return build_step(job, data, self.data.read_weights(job), backend, self._watcher)
 
     def _train(
-        self, job: Job, data: Data, folder: SweepFolder, tally: Tally, is_fold: bool = False
+        self, job: Job, data: Data, folder: SweepFolder, tally: Tally
     ) -> tuple[LoadedStep, DeferredSaver]:
         step, weights = self._trace(job, data)
         loaded = self._steps.load(step)
@@ -130,9 +134,7 @@ class TrialRunner:
         trainer.start(weights)
         saver = DeferredSaver(folder.locate_run(tally.trial.number))
         record = make_record(job, data, summary.platform, loaded.plans, Progress())
-        with self._watcher.pass_epochs_to(tally.follow(job, may_prune=not is_fold)):
+        with self._watcher.pass_epochs_to(tally.end_epoch):
             loop = TrainingLoop(job, data, trainer, record, saver, self._watcher)
             loop.run(loaded.get_multi_epoch_runner())
-        if tally.score is None or not math.isfinite(tally.score):
-            raise Diverged(f"the validation {job.monitor} is not a number.")
         return loaded, saver

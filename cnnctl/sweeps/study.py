@@ -51,9 +51,7 @@ def silence_optuna() -> Iterator[None]:
 
 
 class Fold(NamedTuple):
-    score: float
-    loss: float
-    epochs: int
+    curve: list[tuple[float, float]]  # Each epoch has its validation score and loss.
     seconds: float
 
 
@@ -139,6 +137,8 @@ class SharedStudy:
         outcome = ("state", "score", "loss", "fold_scores", "epochs", "seconds", "reason")
         with self._folder.lock:
             running.record.set_user_attr("outcome", {name: getattr(trial, name) for name in outcome})
+            if "folds" in running.record.user_attrs:  # Optuna would copy their long curves again and again.
+                running.record.set_user_attr("folds", [])
             score = trial.score if trial.state == "complete" else None
             self._study.tell(running.record, score, OPTUNA_STATES.get(trial.state, TrialState.FAIL))
 

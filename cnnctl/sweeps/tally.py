@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-import statistics
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
+
+import numpy as np
 
 from cnnctl.job import Job
 from cnnctl.sweeps.results import State, Trial
@@ -17,54 +19,60 @@ class Pruned(Exception):
 
 
 class Tally:
-    """The score is that of the current run's best epoch. Between two folds, it is the folds' mean."""
+    """`score` and `loss` are those of the best epoch so far or, with folds, the finished folds' means."""
 
-    def __init__(self, trial: RunningTrial) -> None:
+    def __init__(self, trial: RunningTrial, job: Job, folds: int | None) -> None:
         self.trial, self.folds = trial, trial.finished_folds
+        self._job, self._all_folds = job, folds
         self.score: float | None = None
-        self._loss = 0.0
+        self._loss: float | None = None
+        self._fold_scores: list[float] = []
         self._start_run()
 
-    def follow(self, job: Job, may_prune: bool) -> Callable[[EpochMetrics, bool], None]:
-        """Return the function that is to be called after each epoch of this job."""
-        key, self.score = f"val_{job.monitor}", None
-
-        def end_epoch(metrics: EpochMetrics, is_best: bool) -> None:
-            self._epochs += 1
+    def end_epoch(self, metrics: EpochMetrics, is_best: bool) -> None:
+        score, loss = metrics[f"val_{self._job.monitor}"], metrics["val_loss"]
+        assert loss is not None
+        self._curve.append((math.nan if score is None else score, loss))
+        if not self._all_folds:
             if is_best:
-                self.score, self._loss = metrics[key], metrics["val_loss"] or 0
-            if may_prune:
-                self.prune_if_behind(self._epochs, job.train.epochs)
-
-        return end_epoch
+                self.score, self._loss = self._curve[-1]
+            self._prune_if_behind(len(self._curve), self._job.train.epochs)
 
     def end_fold(self) -> None:
-        assert self.score is not None
-        self.folds.append(Fold(self.score, self._loss, self._epochs, time.perf_counter() - self._started))
+        assert self._all_folds
+        self.folds.append(Fold(self._curve, time.perf_counter() - self._started))
         self.trial.record_fold(self.folds[-1])
         self._start_run()
-
-    def prune_if_behind(self, done: int, total: int) -> None:
-        """Raise Pruned if the score is poor after `done` of `total` epochs or folds."""
-        if self.score is not None and self.trial.should_prune(done, total, self.score):
-            raise Pruned
+        self._prune_if_behind(len(self.folds), self._all_folds)
 
     def describe(self, state: State, reason: str | None = None) -> Trial:
         seconds = time.perf_counter() - self._started + sum(fold.seconds for fold in self.folds)
-        return Trial(
-            self.trial.number,
-            self.trial.settings,
-            state,
-            score=None if reason else self.score,
-            loss=None if reason else self._loss,
-            fold_scores=[fold.score for fold in self.folds],
-            epochs=self._epochs + sum(fold.epochs for fold in self.folds),
-            seconds=round(seconds, 3),
-            reason=reason,
-        )
+        epochs = len(self._curve) + sum(len(fold.curve) for fold in self.folds)
+        scores = (None, None, []) if reason else (self.score, self._loss, self._fold_scores)
+        trial = self.trial
+        return Trial(trial.number, trial.settings, state, *scores, epochs, round(seconds, 3), reason)
+
+    def _prune_if_behind(self, done: int, total: int) -> None:
+        if self.score is not None and self.trial.should_prune(done, total, self.score):
+            raise Pruned
 
     def _start_run(self) -> None:
-        self._epochs, self._started = 0, time.perf_counter()
+        self._curve: list[tuple[float, float]] = []
+        self._started = time.perf_counter()
         if self.folds:
-            self.score = statistics.fmean(fold.score for fold in self.folds)
-            self._loss = statistics.fmean(fold.loss for fold in self.folds)
+            scores, losses = score_folds(self.folds, self._job)
+            self._fold_scores, self.score, self._loss = scores, float(np.mean(scores)), float(np.mean(losses))
+
+
+def score_folds(folds: Sequence[Fold], job: Job) -> list[list[float]]:
+    """Return the folds' scores and their losses, all at one epoch. A fold that ended sooner keeps its last.
+
+    If each fold took its own best epoch, it would also take its own luck, and the mean would be too good. So,
+    as in XGBoost's `cv`, the epoch is that with the best mean. A job with no validation data keeps its last
+    epoch, and is scored by that.
+    """
+    epochs = max(len(fold.curve) for fold in folds)
+    curves = np.array([np.pad(fold.curve, [(0, epochs - len(fold.curve)), (0, 0)], "edge") for fold in folds])
+    means = job.make_scorer().metrics[job.monitor] * curves[:, :, 0].mean(axis=0)
+    epoch = -1 if job.data.val == "none" else np.nan_to_num(means, nan=-math.inf).argmax()
+    return list(curves[:, epoch].T.tolist())

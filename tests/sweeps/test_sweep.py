@@ -14,7 +14,10 @@ import pytest
 import cnnctl
 from cnnctl.data.split import Side
 from cnnctl.data.split.split_file import read_split_file
+from cnnctl.job import load_job
 from cnnctl.sweeps import loaded_steps
+from cnnctl.sweeps.study import Fold
+from cnnctl.sweeps.tally import score_folds
 from cnnctl.tasks.scoring import Scorer
 from cnnctl.training.step.feature_cache import FeatureExtractor
 from tests.runs import Notes, files, outcome, write_data
@@ -179,3 +182,10 @@ def test_cross_validation_keeps_its_finished_folds(job):
     assert results(sweep(job, folds=3, watcher=notes)) == results(whole)
     assert "fold 1/3" not in notes.text and "fold 2/3" in notes.text
     assert outcome(cnnctl.train(whole.best_job).folder) == outcome(whole.run.folder)
+
+
+def test_folds_are_scored_at_one_epoch_that_the_job_would_keep(job):
+    folds = [Fold([(0.9, 1), (0.8, 2), (0.55, 3)], 0), Fold([(0.2, 4), (0.6, 5)], 0)]
+    assert score_folds(folds, load_job(job)) == [[0.8, 0.6], [2, 5]]
+    assert score_folds(folds, load_job(job, ["train.monitor=loss"])) == [[0.9, 0.2], [1, 4]]
+    assert score_folds(folds, load_job(job, ["data.val=none"])) == [[0.55, 0.6], [3, 5]]
