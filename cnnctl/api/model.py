@@ -139,11 +139,11 @@ class Model:
             for explanation in explain_answers(list(predict(samples)), samples, self.signature, grad_cam)
         )
 
-    def draw(self, images: Inputs, *, thresholds: Thresholds = None) -> Iterator[Drawing]:
+    def draw(self, images: Inputs, *, tta: bool = False, thresholds: Thresholds = None) -> Iterator[Drawing]:
         """Yield a detector's answers, each with a picture of its boxes on the image."""
         from cnnctl.api.drawings import assign_colours, draw_answers
 
-        colours, predict = assign_colours(self.signature), self._prepare_prediction(None, False, thresholds)
+        colours, predict = assign_colours(self.signature), self._prepare_prediction(None, tta, thresholds)
         return (
             drawing
             for samples in self._load_inputs(images)

@@ -352,7 +352,7 @@ def predict(
 
         if explain:
             raise InputError("give --draw or --explain, not both.")
-        predictions = write_drawings(model.draw(paths, thresholds=thresholds), draw)
+        predictions = write_drawings(model.draw(paths, tta=tta, thresholds=thresholds), draw)
     if predicts_masks(model.signature):
         from cnnctl.api.mask_folders import choose_mask_folder, write_masks
 

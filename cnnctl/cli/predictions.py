@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import IO
 
 from cnnctl.api.result_tables import Cells, write_table
-from cnnctl.cli.text import say, say_table
+from cnnctl.cli.text import format_count, say, say_table
 from cnnctl.tasks import Prediction
 from cnnctl.tasks.base import Answer
 from cnnctl.tasks.detection import Detections
@@ -25,7 +25,7 @@ def report_predictions(predictions: Iterable[Answer], table: OutputFile | None, 
         _print_json(predictions, table)
     elif table:
         count = _write_csv(predictions, table)
-        say(f"Wrote {count:,} rows to {table.path}", sys.stderr if table.is_stdout else None)
+        say(f"Wrote {format_count(count, 'row')} to {table.path}", sys.stderr if table.is_stdout else None)
     else:
         _show_predictions(list(predictions))
 

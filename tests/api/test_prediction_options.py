@@ -130,7 +130,7 @@ def test_with_tta_the_mask_of_a_flipped_image_is_the_flipped_mask(segmenter, tta
     assert np.array_equal(others, list_views(first)[1:]) == tta
 
 
-def test_tta_averages_each_cell_of_a_detector_with_its_mirror_images(tmp_path):
+def test_tta_averages_each_cell_of_a_detector_with_its_mirror_images(tmp_path, cli):
     layers = []
     for stride in (2, 4):
         layers += [
@@ -161,6 +161,8 @@ def test_tta_averages_each_cell_of_a_detector_with_its_mirror_images(tmp_path):
     for box, name, score in zip(found.boxes, found.classes, found.scores):
         cell = abs(scores[:, int(name)] - score).argmin()
         assert [score, *box] == pytest.approx([scores[cell, int(name)], *expected[cell]], abs=1e-3)
+    drawn = cli("predict", run, tmp_path / "data.npz", "--tta", "--draw", tmp_path / "drawn", "--json")[1]
+    assert json.loads(drawn)[0]["scores"] == pytest.approx(found.scores)
     assert np.isfinite(model.evaluate(tmp_path / "data.npz", tta=True).scores.metrics["loss"])
 
 
