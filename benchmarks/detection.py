@@ -61,7 +61,7 @@ def main():
     if options.compiled:
         steps["compiled channels-last"] = make_rival_step(plain, rows, is_compiled=True)
     plain.run(rows, [0.0])
-    ours = plain.loss_sum / sum(max(len(each.counted_classes), 1) for each in plain.step.data.train.y[rows])
+    ours = plain.loss_sum / len(rows)
     for mode, step in steps.items():
         theirs = step().item()
         assert abs(theirs / ours - 1) < 1e-3, f"the first loss is {ours} in cnnctl and {theirs} in {mode}"

@@ -19,7 +19,7 @@ QUICK_WEIGHTS = "hf:timm/mobilenetv3_large_100.ra_in1k"
 SIDES = (224, 160, 128, 96, 64)  # Classifiers see about as many pixels as a square with one of these sides.
 LARGEST_WHOLE_IMAGE = 640 * 640  # A segmenter learns from patches of images that have more pixels.
 PATCH_SIDE = 384
-SMALL_OBJECT_SIDE = 20  # A detector's input is scaled so that its small objects are so many pixels across.
+SMALL_OBJECT_SIDE = 28  # A detector's input is scaled so that its small objects are so many pixels across.
 
 
 @dataclass(frozen=True)

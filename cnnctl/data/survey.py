@@ -48,6 +48,7 @@ class Survey:
     task_lines: Sequence[str] = ()  # YAML for the task's settings, if the job must give more than its type
     left_out: dict[str, str] = field(default_factory=dict)  # why each of a table's other columns is not used
     small_box_side: float = 0  # A tenth of the boxes are smaller than a square of this side, at `size`.
+    are_unsigned: bool = True  # This says whether the pixels are unsigned integers, which have a known white.
 
 
 def survey(
@@ -115,6 +116,7 @@ def survey(
         _format_settings(settings) if len(settings) > 1 else (),
         left_out if kept else {},
         small_box_side,
+        all(native.dtype.startswith("uint") for native in natives),
     )
 
 

@@ -7,7 +7,7 @@ import cnnctl
 from cnnctl.api.budget import draft_job
 from cnnctl.api.duration import DeviceSpeed
 from cnnctl.api.recipes import list_recipes
-from cnnctl.data import Survey
+from cnnctl.data import Survey, load_data, survey
 from cnnctl.job import load_job, parse_job
 from cnnctl.layers import Loss
 from cnnctl.tasks import Task
@@ -22,7 +22,7 @@ BOXES = replace(
     PHOTOS,
     task=Task.parse({"type": "detection", "classes": ["a", "b"]}),
     counts={"a": 900, "b": 30},
-    small_box_side=50,
+    small_box_side=70,
 )
 
 
@@ -69,7 +69,7 @@ def test_masks_get_a_pretrained_encoder_and_large_ones_get_patches():
 @pytest.mark.parametrize(
     ("size", "small_box_side", "expected"),
     [
-        ((900, 1200), 50, (352, 480)),  # The small objects become about 20 pixels across.
+        ((900, 1200), 70, (352, 480)),  # The small objects become about 28 pixels across.
         ((900, 1200), 400, (288, 384)),
         ((3000, 4000), 15, (896, 1184)),
         ((192, 256), 4, (384, 512)),
@@ -85,6 +85,20 @@ def test_a_detector_gets_a_smaller_backbone_before_it_gets_smaller_images():
     best, quick = (draft(BOXES, speed)[0] for speed in (FAST, LAPTOP))
     assert "convnext" in best.model.weights and "mobilenet" in quick.model.weights
     assert best.data.size == quick.data.size and quick.loss.type == "task_aligned"
+
+
+@pytest.mark.parametrize(
+    ("channels", "dtype", "scratch"), [(1, np.uint8, True), (3, np.float32, False), (5, np.uint16, False)]
+)
+def test_a_detectors_augmentation_suits_any_pixels(tmp_path, channels, dtype, scratch):
+    images = np.random.default_rng(0).integers(0, 200, (10, 40, 40, channels)).astype(dtype)
+    np.savez(tmp_path / "data.npz", x=images, y=np.tile([4, 4, 20, 30, 0], (10, 1, 1)))
+    found = survey(tmp_path / "data.npz", task="detection")
+    job = parse_job(draft_job(found, [f"train: {tmp_path / 'data.npz'}"], FAST, scratch).text)
+    signature = load_data(job.data, job.task).signature
+    for augmentation in job.data.augment:
+        augmentation.check(signature)
+    assert ("color_jitter" in [each.type for each in job.data.augment]) == (dtype != np.float32)
 
 
 @pytest.mark.parametrize("found", [replace(PHOTOS, samples=3000), MASKS], ids=["photos", "masks"])
