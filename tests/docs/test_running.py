@@ -18,6 +18,7 @@ COMMAND = f"""\
 #!/bin/sh
 case $1 in
   train) set -- "$@" train.time_limit=0.5 ;;
+  sweep) set -- "$@" train.time_limit=0.5 sweep.trials=2 ;;
   tune) set -- "$@" tune.budget=0.5 ;;
 esac
 exec '{sys.executable}' -m cnnctl "$@"
@@ -26,7 +27,7 @@ exec '{sys.executable}' -m cnnctl "$@"
 
 @pytest.fixture(scope="module")
 def environment(tmp_path_factory):
-    """With a `cnnctl` that cuts training and tuning short, and with no way to the internet."""
+    """With a `cnnctl` that cuts training, sweeps and tuning short, and with no way to the internet."""
     folder = tmp_path_factory.mktemp("machine")
     (folder / "cnnctl").write_text(COMMAND)
     (folder / "cnnctl").chmod(0o755)
