@@ -38,8 +38,8 @@ def convolve_rows(
     with k.loop(pixels.length // width) as y:
         # The next panel's taps lie far apart, so the processor would not prefetch them.
         with k.loop(minimum((y + 1) * taps_per_row, all_taps), start=y * taps_per_row) as upcoming:
-            for c in range(0, epilogue.width, lanes):
-                k.prefetch(weights.at(upcoming, epilogue.width + c))
+            for offset in range(0, epilogue.width, lanes):
+                k.prefetch(weights.at(upcoming, epilogue.width + offset))
         with k.routine():
             for c, valid in loop_strips(k, epilogue.width, lanes):
                 for x, count, uses in _loop_strips(k, g, balance_block_size(width, strip)):
