@@ -9,7 +9,7 @@ from tests.docs.pages import ROOT
 
 ROWS = re.findall(r"\| ([\d,]+) (\w+ )?<!-- ([\w.]+) -->", (ROOT / "docs/limits.md").read_text("utf-8"))
 UNITS = {"": 1, "MiB ": 2**20, "GiB ": 2**30}
-NOT_ON_INPUT = {"job.validation.MAX_REPORTED"}
+NOT_ON_INPUT = {"job.validation.MAX_REPORTED", "export.onnx.int8.MAX_SCORED"}
 
 
 @pytest.mark.parametrize(("figure", "unit", "constant"), ROWS, ids=[row[2] for row in ROWS])
