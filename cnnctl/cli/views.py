@@ -77,18 +77,7 @@ def show_run(run: Run) -> None:
 
 
 def show_check(check: Check) -> None:
-    say(describe_job(check.summary) + "\n")
-    audit, rows = check.audit, []
-    for name in audit.counts["train"]:
-        rows.append([name, *(f"{counts[name]:,}" for counts in audit.counts.values())])
-    if rows:
-        say_table(["class"], list(audit.counts), rows)
-        say("")
-    say(
-        f"{len(audit.unreadable):,} unreadable files, {len(audit.duplicates):,} samples in more than one "
-        f"split, {len(audit.near_copies):,} near-copies across splits, "
-        f"{len(audit.conflicts):,} with more than one class\n"
-    )
+    """The layers come first, as there may be hundreds, which would push the rest off the screen."""
     rows = []
     for layer in check.layers:
         shape = format_shape(layer.output.shape[1:])
@@ -98,6 +87,18 @@ def show_check(check: Check) -> None:
     say("")
     for level, nbytes in check.memory.items():
         say(f"Memory at level {level}: {format_bytes(nbytes)} ({nbytes:,} bytes)")
+    say(f"\n{describe_job(check.summary)}\n")
+    audit, rows = check.audit, []
+    for name in audit.counts["train"]:
+        rows.append([name, *(f"{counts[name]:,}" for counts in audit.counts.values())])
+    if rows:
+        say_table(["class"], list(audit.counts), rows)
+        say("")
+    say(
+        f"{len(audit.unreadable):,} unreadable files, {len(audit.duplicates):,} samples in more than one "
+        f"split, {len(audit.near_copies):,} near-copies across splits, "
+        f"{len(audit.conflicts):,} with more than one class"
+    )
 
 
 def show_benchmark(benchmark: Benchmark) -> None:

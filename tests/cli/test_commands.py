@@ -44,6 +44,7 @@ def test_check(job, cli):
     assert result["parameters"] == 72 + 16 + 512 * 3 + 3
     assert result["memory"]["2"] > 5 * 4 * result["parameters"]  # values, averages, gradients, two moments
     assert all(name in cli("check", job)[1] for name in [*CLASSES, "stem", "8x8x8"])
+    assert "unreadable files" in "".join(cli("check", job)[1].splitlines()[-2:])
 
 
 def test_a_bad_place_for_the_picture_is_refused_before_the_job_is_read(job, cli):
