@@ -22,7 +22,6 @@ from cnnctl.data.layouts.words import (
 from cnnctl.data.sources import Columns, Source
 from cnnctl.data.sources.base import make_source
 from cnnctl.data.sources.own_splits import keep_if_complete, names_a_split, parse_split, separate_split
-from cnnctl.data.sources.paths import names_an_image
 from cnnctl.errors import InputError
 from cnnctl.tasks.annotations import require_known
 from cnnctl.tasks.labels import label_by_name, normalise_name
@@ -112,7 +111,7 @@ class ClassFolders(DataLayout):
         unused = [f for f in self.tree.image_folders if f not in used and f.parts not in levels]
         if self.masks:
             notes.append(f"{root}: left out {len(self.masks):,} mask(s) that lie among the images.")
-        return notes + describe_unlabelled(self.tree, [folder for folder in unused if _has_images(folder)])
+        return notes + describe_unlabelled(self.tree, unused)
 
 
 def _make_level(parts: Parts, folders: Sequence[Folder]) -> Level:
@@ -123,11 +122,6 @@ def _make_level(parts: Parts, folders: Sequence[Folder]) -> Level:
     return Level(parts, children)
 
 
-def _has_images(folder: Folder) -> bool:
-    """Whether any name is like an image's. A folder of logs or models has none."""
-    return any(names_an_image(name) or "." not in name for name in folder.images)
-
-
 def _list_paths(folders: Sequence[Folder]) -> list[str]:
     return [path for folder in folders for path in folder.paths]
 
@@ -135,7 +129,7 @@ def _list_paths(folders: Sequence[Folder]) -> list[str]:
 def _skip_wrappers(level: Level, classes: Collection[str]) -> Level:
     """Go down through folders that hold all the images, as unpacking an archive makes them."""
     while True:
-        names = [name for name, folders in level.children.items() if any(map(_has_images, folders))]
+        names = [name for name, folders in level.children.items() if any(f.has_images for f in folders)]
         if len(names) != 1 or normalise_name(names[0]) in classes or not level.enter(names[0]).children:
             return level
         level = level.enter(names[0])

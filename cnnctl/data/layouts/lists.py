@@ -108,6 +108,11 @@ class ImageList(DataLayout):
         confidence = Confidence.fair if is_secondary else Confidence.good
         return cls(tree=tree, reason=reason, targets=targets, confidence=confidence, lists=lists)
 
+    @property
+    def has_split(self) -> bool:
+        """Whether there is a list for training and one for another split."""
+        return {"train"} < set(map(get_finder(self.tree).find_split, self.lists)) - {None}
+
     def read(self, columns: Columns) -> Source:
         splits = assign_splits(self.tree, list(self.lists))
         tables = {path: locate_images(self.lists[path], get_finder(self.tree)) for path in splits}

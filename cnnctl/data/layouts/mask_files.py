@@ -112,6 +112,7 @@ class MaskFilesLayout(DataLayout):
 
 def describe_unlabelled(tree: Tree, folders: Sequence[Folder], targets: str = "labels") -> list[str]:
     """Return notes on the folders of images that a layout leaves out."""
+    folders = [folder for folder in folders if folder.has_images]
     tests = [folder.name for folder in folders if folder.split == "test"]
     others = [folder.name for folder in folders if folder.split != "test"]
     notes = (

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import difflib
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -124,7 +125,7 @@ def _choose_layout(tree: Tree, fits: Sequence[DataLayout], columns: Columns) -> 
         return chosen[0]
     # The job's layout is that of its training data. Other data may have another.
     if not fits or (hints.layout and not hints.is_held_out):
-        raise _explain_no_fit(tree, fits, hints)
+        raise _explain_no_fit(tree, fits, columns)
     if not tree.folders:
         return fits[0]
     # If a filter would leave nothing, reading the layout gives the better message.
@@ -136,15 +137,25 @@ def _choose_layout(tree: Tree, fits: Sequence[DataLayout], columns: Columns) -> 
     confidence = max(layout.confidence for layout in fits)
     best = [layout for layout in fits if layout.confidence == confidence]
     if (hints.is_guess or hints.task == "detection") and confidence == Confidence.doubtful:
-        raise _explain_no_fit(tree, best, hints)
-    if {layout.targets for layout in best} == {"boxes"}:  # A list of boxes is mostly a copy of other files.
-        best = [layout for layout in best if not layout.has_columns] or best
+        raise _explain_no_fit(tree, best, columns)
+    if {layout.targets for layout in best} == {"boxes"}:
+        best = _choose_among_boxes(tree, best)
     if len(best) > 1:
         raise _explain_several_fits(tree, best)
     return best[0]
 
 
-def _explain_no_fit(tree: Tree, others: Sequence[DataLayout], hints: Hints) -> InputError:
+def _choose_among_boxes(tree: Tree, fits: list[DataLayout]) -> list[DataLayout]:
+    """Lists of boxes are mostly copies of other files, so they are preferred only if they add a split."""
+    originals = [layout for layout in fits if not layout.has_columns]
+    split_lists: list[DataLayout] = [fit for fit in fits if isinstance(fit, ImageList) and fit.has_split]
+    if split_lists and all(isinstance(layout, VocBoxes) and not layout.has_split for layout in originals):
+        return split_lists
+    return originals or fits
+
+
+def _explain_no_fit(tree: Tree, others: Sequence[DataLayout], columns: Columns) -> InputError:
+    hints = columns.hints
     if not tree.folders and not others:
         return InputError(
             f"{tree.path}: not a kind of data that cnnctl reads. Give a folder, a zip or tar archive, a "
@@ -164,7 +175,23 @@ def _explain_no_fit(tree: Tree, others: Sequence[DataLayout], hints: Hints) -> I
     if hints.task == "detection":
         general = "Give the boxes in the form of YOLO, COCO, Pascal VOC or LabelMe, or as rows of a CSV file."
     drawing = [tree.draw()] if tree.folders else []
-    return InputError("\n".join([f"{tree.path}: {problem}.", *drawing, general, *_offer_layouts(others)]))
+    remedies = _offer_subfolder(tree, columns) or [general]
+    return InputError("\n".join([f"{tree.path}: {problem}.", *drawing, *remedies, *_offer_layouts(others)]))
+
+
+def _offer_subfolder(tree: Tree, columns: Columns) -> list[str]:
+    """Point to the subfolder with the most images if it has a layout, as the data in a repository does."""
+    counts = Counter[str]()
+    for folder in tree.image_folders:
+        counts.update(dict.fromkeys(folder.parts[:1], len(folder.images)))
+    if not counts or columns.hints.layout:
+        return []
+    name = counts.most_common(1)[0][0]
+    with suppress(InputError):
+        for fit in _detect_layouts(Tree(tree.path / name), columns):
+            if fit.confidence > Confidence.doubtful and _suits_task(fit, columns.hints.task):
+                return [f"Give its folder {name} instead, if that holds the data: {fit.reason}."]
+    return []
 
 
 def _offer_layouts(layouts: Sequence[DataLayout]) -> list[str]:

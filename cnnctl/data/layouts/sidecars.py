@@ -67,5 +67,5 @@ def find_splits(tree: Tree, paths: Iterable[Path]) -> list[str] | None:
 
 
 def describe_left_out(tree: Tree, kept: Sized, kind: str) -> list[str]:
-    others = sum(len(folder.images) for folder in tree.image_folders) - len(kept)
+    others = sum(len(folder.images) for folder in tree.image_folders if folder.has_images) - len(kept)
     return [f"{tree.path}: left out {others:,} image(s) that have no {kind} file."] if others > 0 else []

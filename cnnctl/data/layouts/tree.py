@@ -20,6 +20,7 @@ from cnnctl.data.layouts.words import (
 )
 from cnnctl.data.sources.folders import list_folder, may_be_image, walk
 from cnnctl.data.sources.own_splits import find_split, parse_split
+from cnnctl.data.sources.paths import names_an_image
 
 Parts: TypeAlias = tuple[str, ...]  # the names on the way from the tree's root to a folder
 Item = TypeVar("Item")
@@ -55,6 +56,11 @@ class Folder:
     def is_derived(self) -> bool:
         """Whether its name says that it holds previews, predictions or augmented copies."""
         return mentions("/".join(self.parts[-1:]), DERIVED_WORDS | AUGMENTED_WORDS)
+
+    @cached_property
+    def has_images(self) -> bool:
+        """Whether any name is like an image's. A folder of logs or models has none."""
+        return any(names_an_image(name) or "." not in name for name in self.images)
 
     @property
     def paths(self) -> list[str]:

@@ -19,6 +19,7 @@ from cnnctl.data.layouts.sidecars import (
     pair_with_images,
     wants_backgrounds,
 )
+from cnnctl.data.layouts.split_lists import find_split_lists
 from cnnctl.data.layouts.tree import Tree, take_evenly
 from cnnctl.data.sources import Columns, Source
 from cnnctl.data.sources.boxes import make_box, make_box_source, parse_size
@@ -44,6 +45,10 @@ class VocBoxes(DataLayout):
                 reason = f"its images have Pascal VOC boxes, such as {tree.describe(path)}"
                 return cls(tree=tree, reason=reason, targets="boxes", confidence=Confidence.fair, paths=paths)
         return None
+
+    @property
+    def has_split(self) -> bool:
+        return bool(find_splits(self.tree, self.paths) or find_split_lists(self.tree, self.targets))
 
     def read(self, columns: Columns) -> Source:
         files = pair_with_images(self.tree, self.paths)

@@ -157,6 +157,22 @@ def test_voc_takes_the_lists_of_its_detection_challenge(save):
     assert [*list_objects(load(val=0.1), "val")] == ["b"]
 
 
+def test_tables_replace_voc_files_only_if_they_add_a_split(save):
+    header = "filename,class,xmin,ymin,xmax,ymax\n"
+    save(make_voc() | {"data/train_labels.csv": header + "a.png,cat,0,5,10,20\na.png,dog,20,0,40,10"})
+    assert [*list_objects(load())] == ["a", "b", "empty"]
+    save({"data/test_labels.csv": header + "b.png,dog,10,5,15,15"})
+    data = load()
+    assert ([*list_objects(data)], [*list_objects(data, "test")]) == (["a"], ["b"])
+    save({"ImageSets/Main/train.txt": "a\nb", "ImageSets/Main/test.txt": "empty"})
+    assert [*list_objects(load(), "test")] == ["empty"]
+
+
+def test_notes_do_not_count_other_files_as_images(save):
+    save(make_voc() | {"data/test.record": "x", "training/model.config": "x"})
+    assert not survey(Path("set").absolute()).notes
+
+
 def test_crowds_and_difficult_objects_become_regions_to_ignore(save):
     save(make_coco(iscrowd=1) | make_voc())
     save({"Annotations/b.xml": format_voc(OBJECTS["b"], extra="<difficult>1</difficult>")})

@@ -129,6 +129,12 @@ def test_init_shows_the_tree_and_does_not_guess(write, folders):
         cnnctl.init("set")
 
 
+def test_init_points_to_the_data_in_a_repository(write):
+    write_classes(write, "set/waste"), write("set/images/plot.png")
+    with pytest.raises(InputError, match=r"Give its folder waste instead.* each of cat, dog"):
+        cnnctl.init("set")
+
+
 def test_where_several_layouts_fit_one_option_decides(write, start):
     for name in ("crack", "hole"):
         for n in range(2):
