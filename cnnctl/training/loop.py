@@ -92,6 +92,7 @@ class TrainingLoop:
         self._saved_at = self._clock = time.perf_counter()
         self._step_seconds = math.inf
         self._validation_seconds = 0.0
+        self._caching_seconds = 0.0  # This part of the epoch ran the frozen layers, which later epochs skip.
 
     def run(self, runner: MultiEpochRunner | None) -> Progress:
         """Train until the run is over. A tiny job has a `runner`, which takes many epochs in one call."""
@@ -107,6 +108,7 @@ class TrainingLoop:
 
     def _report_features(self, done: int, total: int) -> None:
         self._watcher.cached(done, total)
+        self._caching_seconds = time.perf_counter() - self._clock
         self._save_or_stop_if_due()
 
     def _run_epoch(self) -> EpochResult:
@@ -114,7 +116,10 @@ class TrainingLoop:
         training_seconds = self._progress.epoch_seconds
         copying = self._start_snapshot()  # Validation changes no state, so the two can overlap.
         (scores,) = self._score(self._predict_validation(copying), passes=1)
-        self._validation_seconds = self._add_elapsed_time()
+        seconds = self._add_elapsed_time()
+        # If this epoch ran the frozen layers, its validation did too, and says little about the next one's.
+        self._validation_seconds = 0.0 if self._caching_seconds else seconds
+        self._caching_seconds = 0.0
         self._trainer.loss_sum = 0
         snapshot = copying.result()
         return EpochResult(scores, self._compute_latest_rate(), training_seconds, lambda: snapshot)
@@ -263,7 +268,7 @@ class TrainingLoop:
     def _make_status(self) -> Status:
         progress, train, steps = self._progress, self._job.train, self._batching.steps
         epochs_left = train.epochs - progress.epoch
-        step_seconds = progress.epoch_seconds / progress.batch
+        step_seconds = (progress.epoch_seconds - self._caching_seconds) / progress.batch
         left = (epochs_left * steps - progress.batch) * step_seconds + epochs_left * self._validation_seconds
         return Status(
             epoch=progress.epoch + 1,

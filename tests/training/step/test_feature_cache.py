@@ -1,3 +1,6 @@
+import itertools
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -63,6 +66,21 @@ def test_the_results_are_those_without_the_cache(device, frozen):
     ours, theirs = (read_checkpoint(run.folder / "last.safetensors").tensors for run in (cached, plain))
     for name in theirs:
         np.testing.assert_allclose(ours[name], theirs[name], atol=1e-5, err_msg=name)
+
+
+def test_the_time_left_does_not_repeat_the_frozen_layers(frozen, monkeypatch):
+    class SlowCache(Batches):
+        most_left = 0.0
+
+        def stepped(self, status):
+            self.most_left = max(self.most_left, status.seconds_left)
+
+    watcher = SlowCache()  # On this clock, only a batch of the frozen layers takes any time to speak of.
+    ticks = itertools.count()
+    clock = SimpleNamespace(perf_counter=lambda: watcher.computed + next(ticks) * 1e-6)
+    monkeypatch.setattr("cnnctl.training.loop.time", clock)
+    cnnctl.train(frozen, watcher=watcher)
+    assert watcher.computed == 7 and 0 < watcher.most_left < 1
 
 
 def test_resuming_streaming_and_memory_levels_change_no_bit(frozen, tmp_path, monkeypatch):
