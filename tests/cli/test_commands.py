@@ -109,7 +109,7 @@ def test_predict_keeps_names_as_text(job, cli):
         ("train tiny.yaml model.lr_mult={'*':0}", "nothing to train"),
         ("train tiny.yaml --resume", "needs --out"),
         ("train tiny.yaml --out tiny.npz", "is a file"),
-        ("check tiny.yaml memory.limit=1000", "memory.limit allows 1,000"),
+        ("check tiny.yaml memory.limit=1000", "memory.limit allows 1000 bytes"),
         ("evaluate .", "holds no checkpoint"),
         ("evaluate nowhere", "no such file"),
         ("predict . a.png seed=1", "cannot apply"),
