@@ -10,7 +10,7 @@ from pathlib import Path
 from cnnctl.errors import InputError
 from cnnctl.shell import format_command
 
-VERSION = "0.2.0"
+VERSION = "0.3.0"
 PACKAGE = Path(__file__).parent
 IN_SOURCE_TREE = not (PACKAGE / "model_zoo").is_dir()
 
