@@ -76,6 +76,15 @@ def test_command_lines_name_real_commands_and_options(page):
         assert {word.partition("=")[0] for word in words if word.startswith("--")} <= options, call
 
 
+def test_every_command_and_option_is_described():
+    manual = "\n".join(page.read_text("utf-8") for page in PAGES)
+    overview = (ROOT / "docs/commands.md").read_text("utf-8")
+    commands = typer.main.get_command(app).commands
+    options = {option for each in commands.values() for given in each.params for option in given.opts}
+    assert [command for command in commands if f"| `cnnctl {command}" not in overview] == []
+    assert {option for option in options if option.startswith("--")} <= {*re.findall(r"--[\w-]+", manual)}
+
+
 def test_the_reference_is_what_the_schema_gives(tmp_path):
     """In a process of its own, as other tests register types."""
     subprocess.run([sys.executable, "-m", "tools.reference", tmp_path / "page.md"], cwd=ROOT, check=True)
