@@ -119,7 +119,7 @@ def time_scoring(boxes, detections):
     y = [Objects(own[:, :4] * 1.0, own[:, 4], np.zeros(len(own), np.uint8), whole) for own in boxes]
     started, tally = time.process_time(), task.kind.start_tally(CLASSES, 1)
     tally.add(detections, y)
-    return task.measure(tally)["map"].item(), time.process_time() - started
+    return task.measure(task.summarise(tally))["map"].item(), time.process_time() - started
 
 
 def time_pycocotools(boxes, detections):

@@ -183,17 +183,21 @@ class Task(TypedSpec):
         """Return one labelled sample's row in the table that `evaluate` writes."""
         return {"label": self.format_target(y), **self.make_prediction("", answer, 1).cells()}
 
-    # Scores. In these methods, `tally` comes from `kind.start_tally`, and has been given every batch.
+    # Scores
 
     def prepare_for_tally(self, values: Array) -> Array:
         """Convert the network's output for a batch to what the tally takes."""
         return values
 
+    def summarise(self, tally: Any) -> Any:
+        """Do the work that `measure` and `score_classes` share, once the tally has been given every batch."""
+        return tally
+
     @abstractmethod
-    def measure(self, tally: Any) -> dict[str, Array]:
+    def measure(self, summary: Any, /) -> dict[str, Array]:
         """Return each of `metrics`, with a value for each pass over the data."""
 
-    def score_classes(self, tally: Any) -> Mapping[str, Any]:
+    def score_classes(self, summary: Any, /) -> Mapping[str, Any]:
         """Return the scores of each class or target in the first pass."""
         return {}
 

@@ -14,7 +14,7 @@ from cnnctl.tasks.boxes import GivenBoxes, Objects, Placement, Size, measure_are
 SLACK = 2  # Tools round in different ways, so a box may pass the image's edge by this many pixels.
 LARGEST_SHARE = 2  # A relative coordinate beyond this must be in another unit.
 LOST_SHARE, LOST_COUNT = 0.2, 3  # If more boxes than both of these are lost, the files are being misread.
-CUT_SHARE, CUT_COUNT = 0.5, 20  # So they are if more boxes than both of these are cut off.
+CUT_SHARE, CUT_COUNT = 0.5, 20  # The same holds if more boxes than both of these are cut off.
 NAMED = 5  # A note names this many boxes.
 
 EMPTY = "are empty or have their corners in the wrong order, and are left out"

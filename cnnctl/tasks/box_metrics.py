@@ -34,10 +34,8 @@ def match_image(found: Found, truth: Objects) -> Matches:
     objects = np.empty((len(found.scores), len(IOU_THRESHOLDS)), np.int32)
     pairs: list[tuple[int, int, float]] = []
     for block, near in _iterate_strips(found, truth):
-        overlaps, is_ordinary = (
-            _compute_overlaps(found.select(block), truth, near),
-            truth.roles[near] == Role.ordinary,
-        )
+        overlaps = _compute_overlaps(found.select(block), truth, near)
+        is_ordinary = truth.roles[near] == Role.ordinary
         best_ignored = overlaps[:, ~is_ordinary].max(axis=1, initial=0)
         objects[block] = np.where(best_ignored[:, None] >= IOU_THRESHOLDS, IGNORED, FALSE_ALARM)
         rows, columns = np.nonzero((overlaps >= IOU_THRESHOLDS[0]) & is_ordinary)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 from pydantic import Field
@@ -16,7 +16,7 @@ from cnnctl.spec import describe_unknown
 from cnnctl.tasks.annotations import Annotation
 from cnnctl.tasks.arrays import Array, Indices
 from cnnctl.tasks.base import Names
-from cnnctl.tasks.box_metrics import FALSE_ALARM, compute_precisions, match_image
+from cnnctl.tasks.box_metrics import FALSE_ALARM, IOU_THRESHOLDS, Matches, compute_precisions, match_image
 from cnnctl.tasks.boxes import IGNORED_LABEL, BoxSet, Found, Objects, Placement, Role
 from cnnctl.tasks.classification import ClassScores
 from cnnctl.tasks.metrics import ratio_or_none
@@ -78,6 +78,15 @@ class Outcome:
     def count(self) -> dict[str, int]:
         right, wrong = len(self.right.boxes), len(self.false_alarms.boxes)
         return {"found": right, "missed": int(self.missed.sum()), "false_alarms": wrong}
+
+
+class _ClassSummary(NamedTuple):
+    """How well one class was detected in all images."""
+
+    objects: int
+    right: int  # This and the false alarms count the boxes that `predict` gives, at an IoU of 0.5.
+    false_alarms: int
+    ap: Array | None  # It has the average precision at each IoU threshold, if the class has objects.
 
 
 class Detection(ProbabilityTask):
@@ -223,24 +232,26 @@ class Detection(ProbabilityTask):
     def prepare_for_tally(self, values: Array) -> Array:
         return self.compute_answers(values)
 
-    def measure(self, tally: BoxTally) -> dict[str, Array]:
+    def summarise(self, tally: BoxTally) -> list[list[_ClassSummary]]:
+        """Return a summary of each class, for each pass over the data."""
+        passes = map(tally.iterate_classes, range(len(tally.counts)))
+        return [[self._summarise_class(ranked, count) for ranked, count in classes] for classes in passes]
+
+    def _summarise_class(self, ranked: Matches, count: int) -> _ClassSummary:
+        shown = ranked.objects[ranked.scores > self.min_score, 0]
+        ap = compute_precisions(ranked, count).mean(axis=1) if count else None
+        return _ClassSummary(count, int((shown >= 0).sum()), int((shown == FALSE_ALARM).sum()), ap)
+
+    def measure(self, passes: list[list[_ClassSummary]]) -> dict[str, Array]:
         """As in COCO, the means leave out the classes that have no objects."""
-        means = []
-        for number in range(len(tally.counts)):
-            own = [
-                compute_precisions(*each).mean(axis=1) for each in tally.iterate_classes(number) if each[1]
-            ]
-            means.append(np.mean(own or np.zeros((1, 10)), axis=0))
-        by_iou = np.array(means)
+        present = ([each.ap for each in classes if each.ap is not None] for classes in passes)
+        by_iou = np.array([np.mean(aps or [np.zeros_like(IOU_THRESHOLDS)], axis=0) for aps in present])
         return {"map": by_iou.mean(axis=1), "map_50": by_iou[:, 0], "map_75": by_iou[:, 5]}
 
-    def score_classes(self, tally: BoxTally) -> dict[str, BoxScores]:
+    def score_classes(self, passes: list[list[_ClassSummary]]) -> dict[str, BoxScores]:
         scores = {}
-        for name, (ranked, count) in zip(self.classes, tally.iterate_classes()):
-            shown = ranked.objects[ranked.scores > self.min_score, 0]
-            right, wrong = int((shown >= 0).sum()), int((shown == FALSE_ALARM).sum())
-            by_iou = compute_precisions(ranked, count).mean(axis=1)
-            ap, ap_50 = (float(by_iou.mean()), float(by_iou[0])) if count else (None, None)
+        for name, (count, right, wrong, by_iou) in zip(self.classes, passes[0]):
+            ap, ap_50 = (None, None) if by_iou is None else (float(by_iou.mean()), float(by_iou[0]))
             precision, recall = ratio_or_none(right, right + wrong), ratio_or_none(right, count)
             scores[name] = BoxScores(count, precision, recall, count - right, wrong, ap, ap_50)
         return scores
@@ -257,6 +268,5 @@ class Detection(ProbabilityTask):
         return np.array([each["missed"] + each["false_alarms"] for each in counts])
 
     def format_mistake(self, answer: Array, target: Any) -> str:
-        return "{missed:,} missed, {false_alarms:,} false alarm(s)".format_map(
-            self.compare(answer, target).count()
-        )
+        counts = self.compare(answer, target).count()
+        return f"{counts['missed']:,} missed, {counts['false_alarms']:,} false alarm(s)"

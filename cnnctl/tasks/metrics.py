@@ -20,11 +20,12 @@ def mean_ratio(parts: Array, wholes: Array) -> Array:
 def count_outcomes(answers: Array, targets: Array, classes: int) -> Array:
     """Count, in each row, how often each class is the target, the answer, and both.
 
-    The arguments are shaped (rows, cases), and the result (3, rows, classes). A value that equals `classes`
-    is not counted.
+    The arguments are shaped (rows, cases), and the result (3, rows, classes). A case whose target is no
+    class, such as an ignored pixel, is not counted.
     """
     rows, bins = len(answers), classes + 1
     first_bins = np.arange(rows)[:, None] * bins
+    answers, targets = np.where(targets < classes, answers, classes), np.minimum(targets, classes)
     correct = np.where(answers == targets, targets, classes)
     counts = [
         np.bincount((first_bins + labels).ravel(), minlength=rows * bins)
@@ -56,9 +57,8 @@ def trace_precision_recall(scores: Array, truth: Array) -> tuple[Array, Array]:
     all_scores, positives = np.sort(scores), np.sort(scores[truth])
     thresholds = np.unique(positives)[::-1]
     true_positives = len(positives) - positives.searchsorted(thresholds)
-    return true_positives / len(positives), true_positives / (
-        len(scores) - all_scores.searchsorted(thresholds)
-    )
+    predicted = len(scores) - all_scores.searchsorted(thresholds)
+    return true_positives / len(positives), true_positives / predicted
 
 
 class Calibration:

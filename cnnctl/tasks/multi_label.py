@@ -93,10 +93,8 @@ class MultiLabel(ProbabilityTask):
         names, known = flags.names, set(flags.names)
         doubtful = [at for at, name in enumerate(names) if " " in name and not known.isdisjoint(name.split())]
         if doubtful and self.separators == SEPARATORS and flags.values.sum(axis=1).max() < 2:
-            place, name = (
-                annotation.describe_row(int(flags.values[:, doubtful[0]].argmax())),
-                names[doubtful[0]],
-            )
+            name = names[doubtful[0]]
+            place = annotation.describe_row(int(flags.values[:, doubtful[0]].argmax()))
             raise InputError(
                 f"{place}: is {name!r} one class or several? Say what separates the names in a cell, as in "
                 "task: {type: multi_label, separators: ' '} or separators: ';'."
@@ -141,16 +139,26 @@ class MultiLabel(ProbabilityTask):
         names = [self.classes[i] for i in order]
         return Tags(path, names, answer[order].tolist(), dict(zip(self.classes, answer.tolist())))
 
-    def measure(self, tally: VectorTally) -> dict[str, Array]:
-        outcomes = self._count_outcomes(tally)
+    def summarise(self, tally: VectorTally) -> _Outcomes:
+        blocks, all_correct = [], np.array(True)
+        for _, logits, y in tally.read_blocks():
+            probabilities, truth = _compute_sigmoid(logits).swapaxes(1, 2), y.swapaxes(1, 2) > 0
+            predicted = probabilities >= self.threshold
+            counts = [flags.sum(axis=2) for flags in (truth, predicted, truth & predicted)]
+            blocks.append([*counts, average_precision(probabilities, truth)])
+            all_correct = all_correct & (predicted == truth).all(axis=1)
+        actual, predicted, correct, ap = (np.concatenate(parts, axis=1) for parts in zip(*blocks))
+        return _Outcomes(actual, predicted, correct, ap, all_correct)
+
+    def measure(self, outcomes: _Outcomes) -> dict[str, Array]:
         return {
             "mean_ap": mean_ratio(outcomes.average_precision, outcomes.actual > 0),
             "mean_f1": mean_ratio(2 * outcomes.correct, outcomes.actual + outcomes.predicted),
             "accuracy": outcomes.all_correct.mean(axis=1),
         }
 
-    def score_classes(self, tally: VectorTally) -> dict[str, LabelScores]:
-        columns = (array[0].tolist() for array in self._count_outcomes(tally)[:4])
+    def score_classes(self, outcomes: _Outcomes) -> dict[str, LabelScores]:
+        columns = (array[0].tolist() for array in outcomes[:4])
         scores = {}
         for name, actual, predicted, correct, ap in zip(self.classes, *columns):
             precision, recall = ratio_or_none(correct, predicted), ratio_or_none(correct, actual)
@@ -163,17 +171,6 @@ class MultiLabel(ProbabilityTask):
 
     def format_mistake(self, answer: Array, target: Array) -> str:
         return "; ".join(self.classes[index] for index in rank_classes(answer, self.threshold))
-
-    def _count_outcomes(self, tally: VectorTally) -> _Outcomes:
-        blocks, all_correct = [], np.array(True)
-        for _, logits, y in tally.read_blocks():
-            probabilities, truth = _compute_sigmoid(logits).swapaxes(1, 2), y.swapaxes(1, 2) > 0
-            predicted = probabilities >= self.threshold
-            counts = [flags.sum(axis=2) for flags in (truth, predicted, truth & predicted)]
-            blocks.append([*counts, average_precision(probabilities, truth)])
-            all_correct = all_correct & (predicted == truth).all(axis=1)
-        actual, predicted, correct, ap = (np.concatenate(parts, axis=1) for parts in zip(*blocks))
-        return _Outcomes(actual, predicted, correct, ap, all_correct)
 
 
 def _compute_sigmoid(logits: Array) -> Array:

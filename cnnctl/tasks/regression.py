@@ -118,8 +118,20 @@ class Regression(Task):
         predicted = {f"predicted({name})": value for name, value in zip(self.targets, answer.tolist())}
         return {**dict(zip(self.targets, y.tolist())), **predicted}
 
-    def measure(self, tally: VectorTally) -> dict[str, Array]:
-        squared, absolute, r2, varies = self._measure_targets(tally)
+    def summarise(self, tally: VectorTally) -> list[Array]:
+        """Return each target's mean squared error, mean absolute error and r2, and whether it varies."""
+        mean, std = (np.broadcast_to(values, len(self.targets)) for values in (self.mean, self.std))
+        blocks = []
+        for columns, values, actual in tally.read_blocks():
+            errors = values * std[columns] + mean[columns] - actual
+            squared, variance = (errors**2).mean(axis=1), (actual - actual[:, :1]).var(axis=1)
+            varies = variance > 0
+            r2 = np.where(varies, 1 - squared / np.where(varies, variance, 1), 0)
+            blocks.append((squared, abs(errors).mean(axis=1), r2, varies))
+        return [np.concatenate(parts, axis=1) for parts in zip(*blocks)]
+
+    def measure(self, summary: list[Array]) -> dict[str, Array]:
+        squared, absolute, r2, varies = summary
         return {
             "rmse": np.sqrt(squared.mean(axis=1)),
             "mae": absolute.mean(axis=1),
@@ -131,8 +143,8 @@ class Regression(Task):
             return None
         return f"no better than always answering the mean: its validation r2 is {metrics['r2']:.3g}"
 
-    def score_classes(self, tally: VectorTally) -> dict[str, TargetScores]:
-        columns = (array[0].tolist() for array in self._measure_targets(tally))
+    def score_classes(self, summary: list[Array]) -> dict[str, TargetScores]:
+        columns = (array[0].tolist() for array in summary)
         return {
             name: TargetScores(squared**0.5, absolute, r2 if varies else None)
             for name, squared, absolute, r2, varies in zip(self.targets, *columns)
@@ -144,18 +156,6 @@ class Regression(Task):
 
     def format_mistake(self, answer: Array, target: Array) -> str:
         return "; ".join(map(format_number, answer))
-
-    def _measure_targets(self, tally: VectorTally) -> list[Array]:
-        """Return each target's mean squared error, mean absolute error and r2, and whether it varies."""
-        mean, std = (np.broadcast_to(values, len(self.targets)) for values in (self.mean, self.std))
-        blocks = []
-        for columns, values, actual in tally.read_blocks():
-            errors = values * std[columns] + mean[columns] - actual
-            squared, variance = (errors**2).mean(axis=1), (actual - actual[:, :1]).var(axis=1)
-            varies = variance > 0
-            r2 = np.where(varies, 1 - squared / np.where(varies, variance, 1), 0)
-            blocks.append((squared, abs(errors).mean(axis=1), r2, varies))
-        return [np.concatenate(parts, axis=1) for parts in zip(*blocks)]
 
 
 def measure_columns(values: Array) -> tuple[Array, Array]:

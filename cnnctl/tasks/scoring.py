@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -99,28 +100,34 @@ class Scoreboard:
             self._loss_weights[name].append(weights.reshape(self._passes, -1))
 
     def measure(self) -> dict[str, Array]:
-        scorer, metrics, total = self._scorer, dict[str, Array](), np.zeros(1)
-        for name, task in scorer.tasks.items():
-            loss = _sum_batches(self._losses[name]) / np.maximum(
-                _sum_batches(self._loss_weights[name]), 1e-30
-            )
-            for metric, values in {"loss": loss, **task.measure(self._tallies[name])}.items():
-                metrics[scorer.name_metric(name, metric)] = values
-            total = total + scorer.weights[name] * loss
-        metrics.pop("loss", None)  # A single output's loss gives way to its weighted loss.
-        return {"loss": total} | metrics
+        return self._measure(self._summarise())
 
     def score(self, count: int) -> Scores:
-        metrics = {metric: float(values[0]) for metric, values in self.measure().items()}
+        summaries = self._summarise()
+        metrics = {metric: float(values[0]) for metric, values in self._measure(summaries).items()}
         outputs = {}
         for name, task in self._scorer.tasks.items():
             own = {key: metrics[self._scorer.name_metric(name, key)] for key in ("loss", *task.metrics)}
-            outputs[name] = Scores(count, own, task.score_classes(self._tallies[name]))
+            outputs[name] = Scores(count, own, task.score_classes(summaries[name]))
         return Scores(count, metrics, outputs=outputs) if len(outputs) > 1 else next(iter(outputs.values()))
 
     def close(self) -> None:
         for tally in self._tallies.values():
             tally.close()
+
+    def _summarise(self) -> dict[str, Any]:
+        return {name: task.summarise(self._tallies[name]) for name, task in self._scorer.tasks.items()}
+
+    def _measure(self, summaries: Mapping[str, Any]) -> dict[str, Array]:
+        scorer, metrics, total = self._scorer, dict[str, Array](), np.zeros(1)
+        for name, task in scorer.tasks.items():
+            weight = np.maximum(_sum_batches(self._loss_weights[name]), 1e-30)
+            loss = _sum_batches(self._losses[name]) / weight
+            for metric, values in {"loss": loss, **task.measure(summaries[name])}.items():
+                metrics[scorer.name_metric(name, metric)] = values
+            total = total + scorer.weights[name] * loss
+        metrics.pop("loss", None)  # A single output's loss gives way to its weighted loss.
+        return {"loss": total} | metrics
 
 
 def _sum_batches(batches: list[Array]) -> Array:

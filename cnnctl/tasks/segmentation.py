@@ -31,9 +31,10 @@ from cnnctl.tasks.mask_values import (
     match_legend,
 )
 from cnnctl.tasks.masks import IGNORED, ClassMasks
-from cnnctl.tasks.metrics import mean_ratio, ratio_or_none
+from cnnctl.tasks.metrics import count_outcomes, mean_ratio, ratio_or_none
 from cnnctl.tasks.targets.base import Resizer
-from cnnctl.tasks.targets.masks import MaskTarget, PixelTally, count_pixels, enlarge_to_mask
+from cnnctl.tasks.targets.classes import ClassTally
+from cnnctl.tasks.targets.masks import MaskTarget, enlarge_to_mask
 from cnnctl.tasks.thresholds import ProbabilityTask
 
 
@@ -167,7 +168,7 @@ class Segmentation(ProbabilityTask):
         metrics = self._measure_images(answer[None], y[None])
         return {name: float(values[0]) for name, values in metrics.items()}
 
-    def measure(self, tally: PixelTally) -> dict[str, Array]:
+    def measure(self, tally: ClassTally) -> dict[str, Array]:
         return _compute_metrics(tally.counts)
 
     def compare_with_guessing(self, metrics: Mapping[str, float], counts: Array | None) -> str | None:
@@ -177,7 +178,7 @@ class Segmentation(ProbabilityTask):
             return None
         return compare_with_commonest(metrics["accuracy"], counts, self.names)
 
-    def score_classes(self, tally: PixelTally) -> dict[str, PixelScores]:
+    def score_classes(self, tally: ClassTally) -> dict[str, PixelScores]:
         scores = {}
         for name, actual, predicted, correct in zip(self.classes, *tally.counts[:, 0].tolist()):
             precision, recall = ratio_or_none(correct, predicted), ratio_or_none(correct, actual)
@@ -193,7 +194,7 @@ class Segmentation(ProbabilityTask):
 
     def _measure_images(self, answers: Array, y: Array) -> dict[str, Array]:
         """Return the metrics of each image by itself."""
-        counts = count_pixels(answers.reshape(len(y), -1), y.reshape(len(y), -1), len(self.classes))
+        counts = count_outcomes(answers.reshape(len(y), -1), y.reshape(len(y), -1), len(self.classes))
         return _compute_metrics(counts)
 
 

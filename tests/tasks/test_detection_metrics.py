@@ -26,7 +26,8 @@ def score(truths, detections, passes=1):
         rows = np.array(rows, float).reshape(-1, 6)
         answers.append(np.column_stack([PLACEMENT.to_input(rows[:, :4]), rows[:, 4:]]))
     tally.add(answers, [*map(make_objects, truths)])
-    return TASK.measure(tally), TASK.score_classes(tally)
+    summary = TASK.summarise(tally)
+    return TASK.measure(summary), TASK.score_classes(summary)
 
 
 def run_pycocotools(truths, detections):

@@ -15,14 +15,14 @@ from cnnctl.tasks.targets.vectors import mix_vectors
 
 
 class ClassTally(Tally):
-    """Counts how often each class is the target, the answer, and both."""
+    """Counts how often each class is the target, the answer, and both, among samples or among pixels."""
 
     def __init__(self, classes: int, passes: int) -> None:
         self.counts = np.zeros((3, passes, classes), np.int64)
 
     def add(self, values: Array, y: Array) -> None:
         _, passes, classes = self.counts.shape
-        answers = values[..., :classes].argmax(axis=-1)
+        answers = values[..., :classes].argmax(axis=-1).astype(y.dtype)
         self.counts += count_outcomes(answers.reshape(passes, -1), y.reshape(passes, -1), classes)
 
 

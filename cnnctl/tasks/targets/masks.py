@@ -16,26 +16,14 @@ from cnnctl.graph.tensor import Shape, Tensor
 from cnnctl.layers.base import format_shape
 from cnnctl.tasks.arrays import Array, Indices
 from cnnctl.tasks.masks import IGNORED, BadMask, ClassMasks, Mask, Reading
-from cnnctl.tasks.metrics import count_outcomes
-from cnnctl.tasks.targets.base import AugmentedBatch, Resizer, Size, Tally, TargetKind, Tile
+from cnnctl.tasks.targets.base import AugmentedBatch, Resizer, Size, TargetKind, Tile
+from cnnctl.tasks.targets.classes import ClassTally
 
 # The first classes after class 0 get these colours, which are easy to tell apart.
 DISTINCT_COLOURS = bytes.fromhex(
     "f02828 2864f0 ffe11e 28b43c f03cdc 32e6f0 ff8c14 7828b4 b4f550 ffb4cd "
     "007d78 8c5a23 c8b4ff 820a28 b4ffd2 82870a 0f1478 ffe1b4 78a0be 0a460f"
 )
-
-
-class PixelTally(Tally):
-    """Counts the pixels at which each class is the target, the answer, and both."""
-
-    def __init__(self, classes: int, passes: int) -> None:
-        self.counts = np.zeros((3, passes, classes), np.int64)
-
-    def add(self, values: Array, y: Array) -> None:
-        _, passes, classes = self.counts.shape
-        answers = values[..., :classes].argmax(axis=-1).astype(np.uint8)
-        self.counts += count_pixels(answers.reshape(passes, -1), y.reshape(passes, -1), classes)
 
 
 class MaskTarget(TargetKind):
@@ -102,8 +90,8 @@ class MaskTarget(TargetKind):
 
         return batch.graph.compute((batch.rows, *batch.size), read_class)
 
-    def start_tally(self, width: int, passes: int) -> PixelTally:
-        return PixelTally(width, passes)
+    def start_tally(self, width: int, passes: int) -> ClassTally:
+        return ClassTally(width, passes)
 
     def find_class(self, y: Array, index: int) -> Array:
         return np.array([(mask == index).any() for mask in y])
@@ -118,11 +106,6 @@ class MaskTarget(TargetKind):
         if not pictures:
             return []
         return [pictures[0], *(self.draw_target(pictures[0], mask) for mask in (target, answer))]
-
-
-def count_pixels(answers: Array, y: Array, classes: int) -> Array:
-    """Do what `count_outcomes` does, but leave out the ignored pixels."""
-    return count_outcomes(np.where(y == IGNORED, classes, answers), np.minimum(y, classes), classes)
 
 
 def enlarge_to_mask(
