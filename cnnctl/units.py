@@ -1,8 +1,8 @@
-"""Formats amounts of memory for messages."""
+"""Formats amounts of memory, and lists of names, for messages."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 UNITS = {"GiB": 2**30, "MiB": 2**20, "KiB": 2**10}
 
@@ -17,3 +17,8 @@ def format_bytes(nbytes: int, rounding: Callable[[float], int] = round) -> str:
             steps = 100 if nbytes < 10 * size else 10 if nbytes < 100 * size else 1
             return f"{rounding(nbytes * steps / size) / steps:g} {unit}"
     return f"{nbytes} bytes"
+
+
+def join_names(names: Sequence[str], most: int = 4) -> str:
+    """List the first few names, and count the others."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")

@@ -21,7 +21,7 @@ from cnnctl.data.prepare.tables import (
     require_tables,
     warn_of_unseen,
 )
-from cnnctl.data.preprocessing import PILLOW_DECODER, Expected
+from cnnctl.data.preprocessing import Expected
 from cnnctl.data.samples import Array, Downloaded, Progress, Samples
 from cnnctl.data.signature import Signature
 from cnnctl.data.sources import Columns, Hints, Source
@@ -61,7 +61,7 @@ def load_data(
     outputs = outputs or {OUTPUT: (Task.parse("classification"), spec.label or ())}
     expected = expected or Expected()
     columns = choose_columns(spec, outputs, expected if isinstance(expected, Signature) else None)
-    if isinstance(expected, Signature) and expected.preprocessing.decoder == PILLOW_DECODER:
+    if isinstance(expected, Signature) and expected.preprocessing.is_from_0_2:
         columns = replace(columns, hints=replace(columns.hints, masks_are_images=True))
     inherited = _inherit_encoders(expected.encoders, columns)
     sources = _read_sources(spec, _read_like(columns, inherited))

@@ -70,6 +70,14 @@ class Decoding(BaseModel):
         return self.size == (1, 1)
 
     @property
+    def is_from_0_2(self) -> bool:
+        """Whether a run of cnnctl 0.2.0 chose this. Its samples and fingerprint must stay as they were.
+
+        No later release starts a run with that decoder, even from the weights of such a run.
+        """
+        return self.decoder == PILLOW_DECODER
+
+    @property
     def stored_size(self) -> tuple[int, int] | None:
         """The size of a stored image, or None if each keeps its own so that patches can be cut from it."""
         return None if self.resize == "patch" else self.size

@@ -21,6 +21,7 @@ from cnnctl.training.hub import WEIGHTS, fetch, read_config
 from cnnctl.training.storage.checkpoint import Arrays, Weights, read_weights
 from cnnctl.training.storage.folder import find_checkpoint
 from cnnctl.training.watcher import Watcher
+from cnnctl.units import join_names
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -115,16 +116,10 @@ def match_weights(weights: Weights, network: Network, signature: Signature, job:
     loaded = {name: given[name] for name in wanted if name not in new}
     if not loaded:
         raise InputError(f"{job.model.weights}: no tensor fits the model. Check the layers' names and sizes.")
-    fresh = _summarise_names([name for name in wanted if name in new]) or "none"
+    fresh = join_names([name for name in wanted if name in new], MAX_LISTED) or "none"
     notes = [f"Loaded {len(loaded)} tensors from {job.model.weights}; new: {fresh}."]
     notes += [f"{name} is adapted to {wanted[name][1]} channels." for name in adapted if name in loaded]
     return Match(loaded, " ".join(notes))
-
-
-def _summarise_names(names: list[str]) -> str:
-    return ", ".join(names[:MAX_LISTED]) + (
-        f" and {len(names) - MAX_LISTED} more" * (len(names) > MAX_LISTED)
-    )
 
 
 def _find_input_layers(network: Network, signature: Signature, job: Job) -> set[str]:

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import ClassVar, Literal, Self
 
 from cnnctl.data.layouts.finder import get_finder
-from cnnctl.data.layouts.tree import Tree, join_names
+from cnnctl.data.layouts.tree import Tree
 from cnnctl.data.sources import Columns, Source
 from cnnctl.errors import InputError
+from cnnctl.units import join_names
 
 Targets = Literal["labels", "masks", "boxes"]  # Labels are classes or numbers for a whole image.
 

@@ -10,7 +10,7 @@ from typing import ClassVar, NamedTuple, Self
 from cnnctl.data.layouts.base import Confidence, DataLayout
 from cnnctl.data.layouts.mask_files import describe_unlabelled
 from cnnctl.data.layouts.pairing import find_pairing, measure_flatness
-from cnnctl.data.layouts.tree import Folder, Parts, Tree, join_names, take_evenly
+from cnnctl.data.layouts.tree import Folder, Parts, Tree, take_evenly
 from cnnctl.data.layouts.words import (
     CONTAINER_WORDS,
     DERIVED_WORDS,
@@ -25,6 +25,7 @@ from cnnctl.data.sources.own_splits import keep_if_complete, names_a_split, pars
 from cnnctl.errors import InputError
 from cnnctl.tasks.annotations import require_known
 from cnnctl.tasks.labels import label_by_name, normalise_name
+from cnnctl.units import join_names
 
 
 class Level(NamedTuple):

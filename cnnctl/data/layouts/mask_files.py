@@ -12,12 +12,13 @@ from typing import ClassVar, Self
 from cnnctl.data.layouts.base import DataLayout
 from cnnctl.data.layouts.pairing import Link, Pairing, find_pairing
 from cnnctl.data.layouts.split_lists import find_split_lists
-from cnnctl.data.layouts.tree import Folder, Tree, join_names
+from cnnctl.data.layouts.tree import Folder, Tree
 from cnnctl.data.sources import Columns, Source
 from cnnctl.data.sources.base import make_source
 from cnnctl.data.sources.mask_files import MaskFolder
 from cnnctl.data.sources.own_splits import keep_if_complete
 from cnnctl.errors import InputError
+from cnnctl.units import join_names
 
 IMAGES, MASK_FOLDERS = "images", ("masks", "labels", "annotations")
 MASK_SUFFIX = re.compile(r"[_.-](mask|label|seg|gt)$", re.IGNORECASE)

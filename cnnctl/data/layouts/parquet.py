@@ -14,14 +14,14 @@ from cnnctl.data.layouts.box_cells import CLASS_KEYS
 from cnnctl.data.layouts.finder import PHOTO_WORDS, get_finder
 from cnnctl.data.layouts.list_files import format_cell, make_table
 from cnnctl.data.layouts.lists import read_lists
-from cnnctl.data.layouts.tree import Tree, join_names
+from cnnctl.data.layouts.tree import Tree
 from cnnctl.data.layouts.words import MASK_WORDS, mentions
 from cnnctl.data.limits import MAX_ARCHIVE_BYTES, MAX_ARCHIVE_FILES
 from cnnctl.data.sources import Columns, Source
 from cnnctl.data.sources.sheet import PARQUET_SUFFIXES
 from cnnctl.data.sources.table import Table
 from cnnctl.errors import InputError
-from cnnctl.units import format_bytes
+from cnnctl.units import format_bytes, join_names
 
 BATCH_ROWS = 64  # So many images are in memory at a time.
 NESTED_KEYS = ("feature", *CLASS_KEYS)

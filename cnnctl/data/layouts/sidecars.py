@@ -8,10 +8,11 @@ from collections.abc import Callable, Collection, Iterable, Sized
 from pathlib import Path
 
 from cnnctl.data.layouts.finder import get_finder
-from cnnctl.data.layouts.tree import Tree, join_names
+from cnnctl.data.layouts.tree import Tree
 from cnnctl.data.sources import Hints
 from cnnctl.data.sources.own_splits import keep_if_complete
 from cnnctl.errors import InputError
+from cnnctl.units import join_names
 
 SAMPLED_FILES = 20
 

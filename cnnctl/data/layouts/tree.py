@@ -144,11 +144,6 @@ def take_evenly(items: Sequence[Item], count: int) -> Sequence[Item]:
     return items[:: max(1, -(-len(items) // count))]
 
 
-def join_names(names: Sequence[str], most: int = 4) -> str:
-    """List the first few names, for a message."""
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
-
-
 def _make_folder(parts: Parts, prefix: str, names: list[str]) -> Folder:
     images, others = list[str](), list[str]()
     for name in names:

@@ -11,7 +11,7 @@ from cnnctl.data.cache.digests import hash_rows, hash_table_rows, join_digests
 from cnnctl.data.prepare.arrays import convert_to_stored, describe_native
 from cnnctl.data.prepare.resizer import ImageResizer
 from cnnctl.data.prepare.tables import describe_rows
-from cnnctl.data.preprocessing import PILLOW_DECODER, Decoding, Policy
+from cnnctl.data.preprocessing import Decoding, Policy
 from cnnctl.data.ragged import measure_sizes
 from cnnctl.data.samples import Array, Indices, Progress, Samples
 from cnnctl.data.sources import Source
@@ -54,7 +54,7 @@ def prepare_samples(
         sizes=main.sizes,
         input_digests={name: stored.digests for name, stored in inputs.items()},
         identities={name: stored.identities for name, stored in inputs.items()},
-        canvas=_find_released_canvas(source.inputs[main_name], main),
+        canvas=_find_canvas_of_0_2(source.inputs[main_name], main),
     )
     return samples, {name: stored.decoding for name, stored in inputs.items()}
 
@@ -93,15 +93,15 @@ def _use_in_place(given: Array, origin: str, policy: Policy) -> _StoredInput | N
     x = convert_to_stored(given, decoding, origin)
     if x is None:
         return None
-    is_table = decoding.is_rows and x.dtype == np.float64 and decoding.decoder != PILLOW_DECODER
+    is_table = decoding.is_rows and x.dtype == np.float64 and not decoding.is_from_0_2
     digests = hash_table_rows(x) if is_table else hash_rows(x)
     identities = digests if x is given else hash_rows(given)
     return _StoredInput(x, digests, identities, measure_sizes(given), decoding, {})
 
 
-def _find_released_canvas(images: Images, stored: _StoredInput) -> tuple[int, int] | None:
+def _find_canvas_of_0_2(images: Images, stored: _StoredInput) -> tuple[int, int] | None:
     """Version 0.2.0 padded the images of a patch job to the largest size, counting skipped files too."""
-    if stored.decoding.stored_size or stored.decoding.decoder != PILLOW_DECODER:
+    if stored.decoding.stored_size or not stored.decoding.is_from_0_2:
         return None
     from cnnctl.data.decoder.pillow import read_size
 
