@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from pathlib import Path
@@ -65,6 +65,11 @@ def assign_splits(tree: Tree, paths: Sequence[Path]) -> dict[Path, str | None]:
         splits = {path: split for path, split in splits.items() if split}
     elif any(splits.values()):
         splits = {path: split or "train" for path, split in splits.items()}
+    return dict(sorted(splits.items(), key=lambda item: item[1] != "train"))
+
+
+def refuse_rival_files(tree: Tree, splits: Mapping[Path, str | None]) -> None:
+    """Refuse two files of labels for the same split in one folder, as they are probably two versions."""
     by_place: dict[tuple[str | None, Path], list[str]] = {}
     for path, split in splits.items():
         by_place.setdefault((split, path.parent), []).append(tree.describe(path))
@@ -73,4 +78,8 @@ def assign_splits(tree: Tree, paths: Sequence[Path]) -> dict[Path, str | None]:
             f"{tree.path}: {join_names(rivals)} each label its images.\n{tree.draw()}\n"
             "Name the file to use in place of the folder."
         )
-    return dict(sorted(splits.items(), key=lambda item: item[1] != "train"))
+
+
+def describe_unused_files(tree: Tree, paths: Sequence[Path], used: Collection[Path]) -> list[str]:
+    unused = [tree.describe(path) for path in paths if path not in used]
+    return [f"{tree.path}: the samples in {join_names(unused)} are not used."] if unused else []

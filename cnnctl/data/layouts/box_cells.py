@@ -11,9 +11,10 @@ import numpy as np
 
 from cnnctl.data.sources.boxes import make_box
 from cnnctl.data.sources.table import Table
-from cnnctl.tasks.boxes import GivenBox, enclose_points
+from cnnctl.tasks.boxes import GivenBox, Role, enclose_points
 
 CLASS_KEYS = ("category", "categories", "label")  # Hugging Face has these beside "bbox".
+CROWD_KEYS = ("iscrowd", "is_crowd")
 LABEL_STUDIO_KEY = "rectanglelabels"
 
 
@@ -39,10 +40,15 @@ def _read_extents(content: Any, label: str) -> list[GivenBox]:
         content = {key: [each[key] for each in content] for key in content[0]}
     extents = np.array(content["bbox"] if isinstance(content, dict) else content, float).reshape(-1, 4)
     names = [label] * len(extents)
+    crowds = [False] * len(extents)
     if isinstance(content, dict):
         names = next((content[key] for key in CLASS_KEYS if key in content), names)
+        crowds = next((content[key] for key in CROWD_KEYS if key in content), crowds)
+    roles = [Role.crowd if int(is_crowd or 0) else Role.ordinary for is_crowd in crowds]
     corners = np.hstack([extents[:, :2], extents[:, :2] + extents[:, 2:]])
-    return [make_box(str(name), own) for name, own in zip(names, corners.tolist(), strict=True)]
+    return [
+        make_box(str(name), own, role) for name, own, role in zip(names, corners.tolist(), roles, strict=True)
+    ]
 
 
 def _read_region(region: dict[str, Any]) -> GivenBox:

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from cnnctl.data.layouts.base import Confidence, DataLayout, assign_splits
+from cnnctl.data.layouts.base import Confidence, DataLayout, assign_splits, refuse_rival_files
 from cnnctl.data.layouts.finder import get_finder
 from cnnctl.data.layouts.json_files import explain_structure, mentions_key, read_json, read_name
 from cnnctl.data.layouts.sidecars import describe_left_out
@@ -70,33 +70,42 @@ class Coco(DataLayout):
         )
 
     def read(self, columns: Columns) -> Source:
-        pictures, splits, categories = list[CocoImage](), list[str | None](), list[str]()
-        files, boxes = assign_splits(self.tree, list(self.documents)), dict[str, GivenBoxes]()
-        for path, split in files.items():
-            with explain_structure(path, "COCO"):
-                own, names = self._read_document(path)
+        files = assign_splits(self.tree, list(self.documents))
+        refuse_rival_files(self.tree, files)
+        pictures, categories = dict[str, CocoImage](), list[str]()
+        owners, boxes = dict[str, Path](), dict[str, GivenBoxes]()
+        for file, split in files.items():
+            with explain_structure(file, "COCO"):
+                own, names = self._read_document(file)
                 if self.targets == "boxes":
-                    _add_boxes(boxes, own, path)
-            pictures += own
-            splits += [split] * len(own)
+                    boxes |= {picture.path: _read_boxes(picture, file) for picture in own}
             categories += names
-        if not pictures:
-            raise InputError(f"{next(iter(files))}: lists no images.")
-        used = {name for picture in pictures for name, _ in picture.objects}
+            for picture in own:
+                # Training comes first, so an image that is in two splits is held out.
+                earlier = owners.get(picture.path)
+                if earlier and files[earlier] == split and pictures[picture.path] != picture:
+                    raise InputError(
+                        f"{earlier} and {file} give {picture.path} different objects. Merge the files, or "
+                        "name the one to use in place of the folder."
+                    )
+                pictures[picture.path], owners[picture.path] = picture, file
+        used = {name for picture in pictures.values() for name, _ in picture.objects}
+        origin, classes = str(self.tree.path), [name for name in categories if name in used]
+        notes = describe_left_out(self.tree, pictures, "entry in a COCO")
         if self.targets == "boxes":
-            notes = describe_left_out(self.tree, boxes, "entry in a COCO")
-            source = make_box_source(
-                self.tree.path, boxes, (name for name in categories if name in used), notes
+            source = make_box_source(origin, boxes, classes, notes)
+        else:
+            legend, values = number_classes(classes, origin)
+            paths = list(pictures)
+            masks = DrawnMasks(
+                origin,
+                paths,
+                legend,
+                [*map(str, files)],
+                lambda row: draw_objects(pictures[paths[row]], values),
             )
-            split_of = {picture.path: split for picture, split in zip(pictures, splits)}
-            return replace(source, given_splits=keep_if_complete([split_of[path] for path in boxes]))
-        legend, values = number_classes((name for name in categories if name in used), self.tree.path)
-        paths = [picture.path for picture in pictures]
-        origin = str(self.tree.path)
-        masks = DrawnMasks(
-            origin, paths, legend, [*map(str, files)], lambda row: draw_objects(pictures[row], values)
-        )
-        return replace(make_source(origin, paths, masks), given_splits=keep_if_complete(splits))
+            source = make_source(origin, paths, masks, notes)
+        return replace(source, given_splits=keep_if_complete([files[file] for file in owners.values()]))
 
     def _read_document(self, path: Path) -> tuple[list[CocoImage], list[str]]:
         """Return a file's images with their objects, and the names of its classes."""
@@ -111,6 +120,9 @@ class Coco(DataLayout):
             pictures[image["id"]] = CocoImage(found, (image.get("height"), image.get("width")), [])
         if len(pictures) < len(document["images"]):
             raise InputError(f"{path}: two images have the same id. Export the file again.")
+        ((commonest, count),) = Counter(picture.path for picture in pictures.values()).most_common(1)
+        if count > 1:
+            raise InputError(f"{path}: lists the image {commonest} twice. Export the file again.")
         for annotation in document["annotations"]:
             for key, known in (("image_id", pictures), ("category_id", names)):
                 if annotation[key] not in known:
@@ -121,14 +133,9 @@ class Coco(DataLayout):
         return list(pictures.values()), list(names.values())
 
 
-def _add_boxes(boxes: dict[str, GivenBoxes], pictures: list[CocoImage], file: Path) -> None:
-    """Add one file's images. If an earlier file has one of them too, this file's boxes replace those."""
-    if len({picture.path for picture in pictures}) < len(pictures):
-        ((twice, _),) = Counter(picture.path for picture in pictures).most_common(1)
-        raise InputError(f"{file}: lists the image {twice} twice. Export the file again.")
-    for path, size, objects in pictures:
-        own = [_read_box(name, annotation) for name, annotation in objects]
-        boxes[path] = GivenBoxes(f"{file}, {Path(path).name}", own, parse_size(*size))
+def _read_boxes(picture: CocoImage, file: Path) -> GivenBoxes:
+    boxes = [_read_box(name, annotation) for name, annotation in picture.objects]
+    return GivenBoxes(f"{file}, {Path(picture.path).name}", boxes, parse_size(*picture.size))
 
 
 def _read_box(name: str, annotation: dict[str, Any]) -> GivenBox:

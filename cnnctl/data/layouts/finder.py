@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 
 from cnnctl.data.layouts.pairing import find_pairing
-from cnnctl.data.layouts.tree import Folder, Parts, Tree
+from cnnctl.data.layouts.tree import Folder, Parts, Tree, find_folder_split
 from cnnctl.data.layouts.words import IMAGE_WORDS, MASK_WORDS, mentions
 from cnnctl.data.sources import Hints
 from cnnctl.data.sources.own_splits import find_split
@@ -74,7 +74,8 @@ class ImageFinder:
         """Return the split that a file's name mentions, or else its folders within the data set."""
         if listing not in self._splits:
             root = self._tree.path if self._tree.folders else listing.parent.parent
-            self._splits[listing] = find_split((*listing.parent.relative_to(root).parts, listing.stem))
+            folder = listing.parent.relative_to(root).parts
+            self._splits[listing] = find_split([listing.stem]) or find_folder_split(folder)
         return self._splits[listing]
 
     def _find_parallel(self, stem: str, folder: str) -> list[tuple[Folder, str]]:
@@ -177,14 +178,15 @@ def _rank(
 
     `parts` and `name` are what the entry gives of its path. `split` is that of the list.
     """
+    # A list such as "Labels of set 1.csv" may name its folder.
+    is_named_by_list = bool(folder.parts) and folder.parts[-1] in listing.rpartition(os.sep)[2]
     return (
         sum(own == given for own, given in zip(reversed(folder.parts), reversed(parts))),
         folder.is_named_for_masks == is_mask,
         not folder.is_derived,
         folder.split == split if split else folder.split != "test",
         listing.startswith(folder.prefix) and os.sep not in listing[len(folder.prefix) :],
-        bool(folder.parts)
-        and folder.parts[-1] in listing.rpartition(os.sep)[2],  # as in "Labels of set 1.csv"
+        is_named_by_list,
         file == name,
     )
 

@@ -15,14 +15,13 @@ import numpy as np
 from cnnctl.data.layouts.base import Confidence, DataLayout, Targets
 from cnnctl.data.layouts.finder import get_finder
 from cnnctl.data.layouts.json_files import explain_structure, mentions_key, read_json, read_name
-from cnnctl.data.layouts.sidecars import describe_left_out, describe_orphans, find_sidecars
+from cnnctl.data.layouts.sidecars import describe_left_out, describe_orphans, find_sidecars, find_splits
 from cnnctl.data.layouts.tree import Tree, take_evenly
 from cnnctl.data.samples import Array
 from cnnctl.data.sources import Columns, Source
 from cnnctl.data.sources.base import make_source
 from cnnctl.data.sources.boxes import make_box, make_box_source, parse_size
 from cnnctl.data.sources.drawn_masks import DrawnMasks, check_canvas, number_classes, read_image_size
-from cnnctl.data.sources.own_splits import find_split, keep_if_complete
 from cnnctl.data.sources.paths import names_an_image
 from cnnctl.errors import InputError
 from cnnctl.tasks.boxes import GivenBoxes, enclose_points
@@ -58,10 +57,9 @@ class LabelMe(DataLayout):
         if not documents:
             return None
         kinds = {str(shape.get("shape_type") or "polygon") for each in documents for shape in each.shapes}
-        targets: Targets = "masks" if kinds or columns.hints.task == "segmentation" else "labels"
-        if columns.hints.task == "detection" or (
-            kinds == {"rectangle"} and columns.hints.task != "segmentation"
-        ):
+        task = columns.hints.task
+        targets: Targets = "masks" if kinds or task == "segmentation" else "labels"
+        if task == "detection" or (kinds == {"rectangle"} and task != "segmentation"):
             targets = "boxes"
         what = {"masks": "shapes", "boxes": "boxes", "labels": "flags"}[targets]
         reason = f"its images have LabelMe {what}, such as {tree.describe(documents[0].path)}"
@@ -88,10 +86,7 @@ class LabelMe(DataLayout):
                 origin, images, legend, self.paths, lambda row: _draw(documents[row], images[row], values)
             )
             source = make_source(origin, images, masks, notes)
-        splits = [
-            find_split(document.path.parent.relative_to(self.tree.path).parts) for document in documents
-        ]
-        return replace(source, given_splits=keep_if_complete(splits))
+        return replace(source, given_splits=find_splits(self.tree, (each.path for each in documents)))
 
     def _find_image(self, document: Document) -> str:
         """The file's own name comes first, as the name inside goes stale when people rename both files."""

@@ -8,7 +8,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar, Self
 
-from cnnctl.data.layouts.base import Confidence, DataLayout, Targets, assign_splits
+from cnnctl.data.layouts.base import (
+    Confidence,
+    DataLayout,
+    Targets,
+    assign_splits,
+    describe_unused_files,
+    refuse_rival_files,
+)
 from cnnctl.data.layouts.box_lists import has_boxes, read_box_table
 from cnnctl.data.layouts.finder import get_finder
 from cnnctl.data.layouts.list_files import (
@@ -25,6 +32,7 @@ from cnnctl.data.layouts.pairing import find_pairing
 from cnnctl.data.layouts.tree import Tree
 from cnnctl.data.layouts.words import MASK_WORDS, mentions
 from cnnctl.data.sources import TABLE_SUFFIXES, Columns, Source
+from cnnctl.data.sources.archives import ARCHIVE_SUFFIXES
 from cnnctl.data.sources.cells import Cells
 from cnnctl.data.sources.lists import LABEL_NAMES, read_list, read_table
 from cnnctl.data.sources.one_hot import ClassColumns, find_class_columns
@@ -49,6 +57,7 @@ class TableFile(DataLayout):
     name: ClassVar = "table"
     has_columns: ClassVar = True
     file: Path
+    siblings: Sequence[Path] = ()  # all tables in the folder, if a folder was given
 
     @classmethod
     def detect(cls, tree: Tree, columns: Columns) -> Self | None:
@@ -56,22 +65,32 @@ class TableFile(DataLayout):
         if not tree.folders:
             return cls(tree=tree, reason="it has a row for each sample", file=tree.path) if paths else None
         # A folder or an archive without images may hold one table, or Kaggle's train.csv and test.csv.
-        paths = [path for path in paths if path.suffix.lower() != ".txt"]
+        finder, tables = get_finder(tree), [path for path in paths if path.suffix.lower() != ".txt"]
+        splits = {path: finder.find_split(path) for path in tables}
+        paths = tables
         if len(paths) > 1 and not columns.hints.is_held_out:
-            paths = [path for path in paths if get_finder(tree).find_split(path) == "train"]
-        if len(paths) != 1 or get_finder(tree).has_images:
+            paths = [path for path in paths if splits[path] == "train"]
+        if len(paths) != 1 or finder.has_images:
             return None
-        reason = f"{tree.describe(paths[0])} has a row for each sample"
+        split_paths = {"train": paths[0]}
+        validation = [path for path in tables if splits[path] == "val" and path not in paths]
+        if len(validation) == 1:
+            split_paths["val"] = validation[0]
         return cls(
             tree=tree,
-            reason=reason,
+            reason=f"{tree.describe(paths[0])} has a row for each sample",
             confidence=Confidence.fair,
-            split_paths={"train": paths[0]},
+            split_paths=split_paths,
             file=paths[0],
+            siblings=tables,
         )
 
     def read(self, columns: Columns) -> Source:
-        return read_list(open_sheet(self.tree, self.file, columns), columns)
+        source = read_list(open_sheet(self.tree, self.file, columns), columns)
+        # `init` names each split's file in the job. An archive's files have no path that it could name.
+        is_named = columns.hints.is_guess and not self.tree.path.name.lower().endswith(ARCHIVE_SUFFIXES)
+        used = [*self.split_paths.values()] if is_named else [self.file]
+        return replace(source, notes=[*source.notes, *describe_unused_files(self.tree, self.siblings, used)])
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -115,6 +134,7 @@ class ImageList(DataLayout):
 
     def read(self, columns: Columns) -> Source:
         splits = assign_splits(self.tree, list(self.lists))
+        refuse_rival_files(self.tree, splits)
         tables = {path: locate_images(self.lists[path], get_finder(self.tree)) for path in splits}
         source = read_lists(self.tree, tables, splits, self.lists[next(iter(splits))].at, columns)
         if isinstance(source.images, list) and self.tree.folders:

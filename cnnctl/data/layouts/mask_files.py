@@ -12,11 +12,10 @@ from typing import ClassVar, Self
 from cnnctl.data.layouts.base import DataLayout
 from cnnctl.data.layouts.pairing import Link, Pairing, find_pairing
 from cnnctl.data.layouts.split_lists import find_split_lists
-from cnnctl.data.layouts.tree import Folder, Tree
+from cnnctl.data.layouts.tree import Folder, Parts, Tree, split_by_folder
 from cnnctl.data.sources import Columns, Source
 from cnnctl.data.sources.base import make_source
 from cnnctl.data.sources.mask_files import MaskFolder
-from cnnctl.data.sources.own_splits import keep_if_complete
 from cnnctl.errors import InputError
 from cnnctl.units import join_names
 
@@ -75,9 +74,8 @@ class MaskFilesLayout(DataLayout):
             (key if _normalise(key) in keys else MASK_SUFFIX.sub("", key), path)
             for key, path in _key_by_path(masks)
         ]
-        return _pair_files(image_files, mask_files, top_masks), describe_unlabelled(
-            self.tree, unlabelled, "masks"
-        )
+        pairs = _pair_files(image_files, mask_files, top_masks)
+        return pairs, describe_unlabelled(self.tree, unlabelled, "masks")
 
     def _pair_links(
         self, links: list[Link], is_chosen: bool
@@ -86,19 +84,19 @@ class MaskFilesLayout(DataLayout):
         is_partial = (
             is_chosen or bool(find_split_lists(self.tree)) or "SegmentationClass" in str(links[0].rule.masks)
         )
-        pairs, splits, left_out = dict[str, str](), list[str | None](), 0
+        pairs, folders, left_out = dict[str, str](), list[Parts](), 0
         for link in links:
             images, masks = link.list_files()
             found = _pair_files(images, masks, link.rule.masks.name, is_partial)
             pairs |= found
-            splits += [link.images.split] * len(found)
+            folders += [link.images.parts] * len(found)
             left_out += len(images) - len(found)
         used = {folder for link in links for folder in (link.images, link.masks)}
         unused = [folder for folder in self.tree.image_folders if folder not in used]
         notes = describe_unlabelled(self.tree, unused, "masks")
         if left_out:
             notes.append(f"{self.tree.path}: left out {left_out:,} image(s) that have no mask.")
-        return pairs, keep_if_complete(splits), notes
+        return pairs, split_by_folder(folders), notes
 
     def _refuse_rivals(self, pairing: Pairing) -> None:
         names = [rule.masks.name for rule in pairing.rivals]

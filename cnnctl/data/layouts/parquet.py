@@ -5,13 +5,13 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from cnnctl.data.layouts.base import DataLayout
+from cnnctl.data.layouts.base import DataLayout, assign_splits, describe_unused_files
 from cnnctl.data.layouts.box_cells import CLASS_KEYS
-from cnnctl.data.layouts.finder import PHOTO_WORDS, get_finder
+from cnnctl.data.layouts.finder import PHOTO_WORDS
 from cnnctl.data.layouts.list_files import format_cell, make_table
 from cnnctl.data.layouts.lists import read_lists
 from cnnctl.data.layouts.tree import Tree
@@ -44,17 +44,13 @@ class ParquetImages(DataLayout):
         return cls(tree=tree, reason=reason, paths=paths)
 
     def read(self, columns: Columns) -> Source:
-        splits = {path: get_finder(self.tree).find_split(path) for path in self.paths}
-        if "train" in splits.values():  # This leaves out splits such as `unlabeled` and `extra`.
-            splits = {path: split for path, split in splits.items() if split}
+        splits = assign_splits(self.tree, self.paths)
         self._refuse_several_subsets([path for path, split in splits.items() if split == "train"])
-        tables = {
-            path: _read_table(path) for path in sorted(splits, key=lambda path: splits[path] != "train")
-        }
+        tables = {path: _read_table(path) for path in splits}
         first = next(iter(tables.values()))
-        return read_lists(
-            self.tree, tables, splits, first.require_column(_list_image_columns(first.path)[0]), columns
-        )
+        images = first.require_column(_list_image_columns(first.path)[0])
+        source = read_lists(self.tree, tables, splits, images, columns)
+        return replace(source, notes=[*source.notes, *describe_unused_files(self.tree, self.paths, splits)])
 
     def _refuse_several_subsets(self, training: Sequence[Path]) -> None:
         folders = [*dict.fromkeys(self.tree.describe(path.parent) for path in training)]

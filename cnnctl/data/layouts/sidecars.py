@@ -8,9 +8,8 @@ from collections.abc import Callable, Collection, Iterable, Sized
 from pathlib import Path
 
 from cnnctl.data.layouts.finder import get_finder
-from cnnctl.data.layouts.tree import Tree
+from cnnctl.data.layouts.tree import Tree, split_by_folder
 from cnnctl.data.sources import Hints
-from cnnctl.data.sources.own_splits import keep_if_complete
 from cnnctl.errors import InputError
 from cnnctl.units import join_names
 
@@ -64,7 +63,8 @@ def pair_with_images(tree: Tree, paths: Iterable[Path]) -> dict[str, Path]:
 
 def find_splits(tree: Tree, paths: Iterable[Path]) -> list[str] | None:
     """Return the split that the folder of each file names, if the folders describe a split."""
-    return keep_if_complete([get_finder(tree).find_split(path.parent / "_") for path in paths])
+    depth = len(tree.path.parts)
+    return split_by_folder([path.parts[depth:-1] for path in paths])
 
 
 def describe_left_out(tree: Tree, kept: Sized, kind: str) -> list[str]:

@@ -19,7 +19,7 @@ from cnnctl.data.layouts.words import (
     mentions,
 )
 from cnnctl.data.sources.folders import list_folder, may_be_image, walk
-from cnnctl.data.sources.own_splits import find_split, parse_split
+from cnnctl.data.sources.own_splits import find_split, keep_if_complete, parse_split
 from cnnctl.data.sources.paths import names_an_image
 
 Parts: TypeAlias = tuple[str, ...]  # the names on the way from the tree's root to a folder
@@ -42,11 +42,7 @@ class Folder:
 
     @cached_property
     def split(self) -> str | None:
-        """A name that only mentions a split, such as test_tube, yields to one such as train or val_masks."""
-        plain = [
-            part for part in self.parts if parse_split(part) or consists_of(part, IMAGE_WORDS | MASK_WORDS)
-        ]
-        return find_split(plain) or find_split(self.parts)
+        return find_folder_split(self.parts)
 
     @cached_property
     def is_named_for_masks(self) -> bool:
@@ -137,6 +133,28 @@ class Tree:
 
         lines = [line for line, _ in zip(draw_folder(self.folders[()]), range(SHOWN_LINES + 1))]
         return "\n".join(lines[:SHOWN_LINES] + ["  ..."] * (len(lines) > SHOWN_LINES))
+
+
+def find_folder_split(parts: Parts) -> str | None:
+    """A name that only mentions a split, such as test_tube, yields to one such as train or val_masks."""
+    plain = [part for part in parts if parse_split(part) or consists_of(part, IMAGE_WORDS | MASK_WORDS)]
+    return find_split(plain) or find_split(parts)
+
+
+def split_by_folder(folders: Sequence[Parts]) -> list[str] | None:
+    """Return the split of each sample, given its folder. Return None if the folders describe no split.
+
+    If no folder is named for training, the samples outside folders such as val and test train. They must be
+    the majority, because `valid` may also be a kind of sample beside `invalid`.
+    """
+    splits = {parts: find_folder_split(parts) for parts in set(folders)}
+    if "train" not in splits.values():
+        splits = {
+            parts: split if any(map(parse_split, parts)) else "train" for parts, split in splits.items()
+        }
+        if 2 * sum(splits[parts] == "train" for parts in folders) <= len(folders):
+            return None
+    return keep_if_complete([splits[parts] for parts in folders])
 
 
 def take_evenly(items: Sequence[Item], count: int) -> Sequence[Item]:

@@ -61,9 +61,8 @@ class VocBoxes(DataLayout):
 
 def _has_boxes(path: Path) -> bool:
     with path.open("rb") as file:
-        return b"<bndbox>" in file.read(SAMPLED_BYTES).replace(
-            b"\0", b""
-        )  # UTF-16 has zeros between letters.
+        start = file.read(SAMPLED_BYTES)
+    return b"<bndbox>" in start.replace(b"\0", b"")  # UTF-16 has zeros between letters.
 
 
 def _read_file(path: Path) -> GivenBoxes:

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar, Self
 
 import numpy as np
 
-from cnnctl.data.layouts.base import Confidence, DataLayout
+from cnnctl.data.layouts.base import Confidence, DataLayout, Targets
 from cnnctl.data.layouts.coco import CocoImage, draw_objects
-from cnnctl.data.layouts.legends import find_legends
 from cnnctl.data.layouts.sidecars import (
     SAMPLED_FILES,
     describe_left_out,
@@ -52,12 +50,11 @@ class Yolo(DataLayout):
     @classmethod
     def detect(cls, tree: Tree, columns: Columns) -> Self | None:
         if not tree.folders:
-            is_config = (config := find_config(tree)) and "train" in map(parse_split, config.settings)
-            return (
-                cls(tree=tree, reason="it is YOLO's data.yaml", targets="boxes", paths=())
-                if is_config
-                else None
-            )
+            config = find_config(tree)
+            if config is None or "train" not in map(parse_split, config.settings):
+                return None
+            targets: Targets = "masks" if columns.hints.task == "segmentation" else "boxes"
+            return cls(tree=tree, reason="it is YOLO's data.yaml", targets=targets, paths=())
         paths = [Path(path) for path in find_sidecars(tree, ".txt")]
         filled = [path for path in paths if path.is_file() and path.stat().st_size]  # These have objects.
         sample = {path: _read_lines(path) for path in take_evenly(filled, SAMPLED_FILES)}
@@ -82,33 +79,26 @@ class Yolo(DataLayout):
         )
 
     def read(self, columns: Columns) -> Source:
-        return self._read_boxes() if self.targets == "boxes" else self._read_masks()
-
-    def _read_boxes(self) -> Source:
         config = find_config(self.tree)
         files, splits = self._follow_config(config) or self._follow_folders()
-        names, images = ClassNames(self.tree, config), {}
-        for image, path in files.items():
-            rows = _read_rows(path, config) if path else []
-            own = names.look_up(str(path), [number for number, _ in rows]) if path else {}
-            boxes = [make_box(own[number] or str(number), corners) for number, corners in rows]
-            images[image] = GivenBoxes(str(path or image), boxes, is_relative=True)
-        origin = self.tree.path if self.tree.folders else self.tree.path.parent
-        notes = describe_left_out(self.tree, files, "label")
+        origin = str(self.tree.path if self.tree.folders else self.tree.path.parent)
+        names = ClassNames(self.tree, config)
+        if self.targets == "boxes":
+            source = _read_boxes(origin, files, names, config)
+        else:
+            if splits:
+                splits = keep_if_complete([split for split, path in zip(splits, files.values()) if path])
+            labelled = {image: path for image, path in files.items() if path}
+            source = _read_masks(origin, labelled, names)
+        notes = describe_left_out(self.tree, source.images, "label")
         notes += describe_orphans(self.tree, ".txt", {*map(str, [*self.paths, *files.values()])}, _has_labels)
-        if count := sum(path is None for path in files.values()):
-            notes.append(
-                f"{origin}: {count:,} image(s) have no label file. As in YOLO, they are backgrounds."
-            )
-        listed = names.list_all()
-        classes = listed or sorted({box.label for given in images.values() for box in given.boxes}, key=int)
-        return replace(make_box_source(origin, images, classes, notes, not listed), given_splits=splits)
+        return replace(source, notes=[*notes, *source.notes], given_splits=splits)
 
     def _follow_config(self, config: YoloConfig | None) -> Labelled | None:
         """Take the images that data.yaml lists. If its paths are stale, the folders decide instead."""
         if config is None or not config.path.is_relative_to(self.tree.path):
             return None
-        with suppress(*[InputError] if self.tree.folders else []):
+        try:
             splits = config.list_images()
             files = {image: locate_labels(image) for image in splits}
             labelled = {splits[image] for image, path in files.items() if path}
@@ -116,7 +106,10 @@ class Yolo(DataLayout):
                 raise InputError(f"{config.path}: a split has no labels in labels/, beside images/.")
             files = {image: path for image, path in files.items() if splits[image] in labelled}
             return files, keep_if_complete([splits[image] for image in files])
-        return None
+        except InputError:
+            if not self.tree.folders:  # The file was named by itself, so there are no folders to follow.
+                raise
+            return None
 
     def _follow_folders(self) -> Labelled:
         """An image without a file is a background, unless no image in its folder has one."""
@@ -128,20 +121,37 @@ class Yolo(DataLayout):
         splits = find_splits(self.tree, (found.get(image) or Path(image) for image in images))
         return {image: found.get(image) for image in images}, splits
 
-    def _read_masks(self) -> Source:
-        files = pair_with_images(self.tree, self.paths)
-        images, paths = list(files), list(files.values())
-        numbers = sorted({number for path in paths for number in _read_classes(path)})
-        names = _name_classes(self.tree, numbers)
-        legend, values = number_classes(names.values(), self.tree.path)
 
-        def draw(row: int) -> Array:
-            return _draw(images[row], paths[row], names, values)
+def _read_boxes(
+    origin: str, files: Mapping[str, Path | None], names: ClassNames, config: YoloConfig | None
+) -> Source:
+    images, notes = {}, []
+    for image, path in files.items():
+        rows = _read_rows(path, config) if path else []
+        own = names.look_up(str(path), [number for number, _ in rows]) if path else {}
+        boxes = [make_box(own[number] or str(number), corners) for number, corners in rows]
+        images[image] = GivenBoxes(str(path or image), boxes, is_relative=True)
+    if count := sum(path is None for path in files.values()):
+        notes.append(f"{origin}: {count:,} image(s) have no label file. As in YOLO, they are backgrounds.")
+    listed = names.list_all()
+    classes = listed or sorted({box.label for given in images.values() for box in given.boxes}, key=int)
+    return make_box_source(origin, images, classes, notes, not listed)
 
-        origin = str(self.tree.path)
-        masks = DrawnMasks(origin, images, legend, [*map(str, paths)], draw)
-        source = make_source(origin, images, masks, describe_left_out(self.tree, images, "label"))
-        return replace(source, given_splits=find_splits(self.tree, paths))
+
+def _read_masks(origin: str, files: Mapping[str, Path], names: ClassNames) -> Source:
+    images, paths, names_by_row = list(files), list(files.values()), list[Mapping[int, str]]()
+    for path in paths:
+        numbers = _read_classes(path)
+        own = names.look_up(str(path), numbers)
+        names_by_row.append({number: own[number] or str(number) for number in numbers})
+    used = sorted({pair for own in names_by_row for pair in own.items()})
+    legend, values = number_classes((name for _, name in used), origin)
+
+    def draw(row: int) -> Array:
+        return _draw(images[row], paths[row], names_by_row[row], values)
+
+    masks = DrawnMasks(origin, images, legend, [*map(str, paths)], draw, variant=ascii(names.list_all()))
+    return make_source(origin, images, masks)
 
 
 def _has_labels(path: Path) -> bool:
@@ -176,26 +186,11 @@ def _read_rows(path: Path, config: YoloConfig | None) -> list[Row]:
     return rows
 
 
-def _list_legends(tree: Tree) -> list[dict[int, str]]:
-    legends = (
-        {value: name for name, value in own.items() if isinstance(value, int)} for own in find_legends(tree)
-    )
-    return list(filter(None, legends))
-
-
 def _read_classes(path: Path) -> list[int]:
     lines = _read_lines(path)
     if strays := [line for line in lines if not LINE.fullmatch(line)]:
         raise InputError(f"{path}: expected a class's number and then coordinates, not {strays[0][:40]!r}.")
     return [int(float(line.split()[0])) for line in lines]
-
-
-def _name_classes(tree: Tree, numbers: Sequence[int]) -> dict[int, str]:
-    """Take the names from data.yaml or classes.txt. Without such a file, the numbers are the names."""
-    for names in _list_legends(tree):
-        if names.keys() >= set(numbers):
-            return {number: names[number] for number in numbers}
-    return {number: str(number) for number in numbers}
 
 
 def _draw(image: str, path: Path, names: Mapping[int, str], values: Mapping[str, int]) -> Array:

@@ -114,7 +114,8 @@ class _Splitter:
         """Give the samples of data.train these sides, which the user has chosen in `origin`."""
         counts = ", ".join(f"{(own == side).sum():,} {side.name}" for side in Side if side in own)
         self.notes.append(f"{origin} has a split of its own, which is kept: {counts}.")
-        if len(straddling := np.intersect1d(self.groups[own == Side.train], self.groups[own != Side.train])):
+        is_held_out = np.isin(own, [Side.val, Side.test])
+        if len(straddling := np.intersect1d(self.groups[own == Side.train], self.groups[is_held_out])):
             example = self._relations.name(int((self.groups == straddling[0]).argmax()))
             raise InputError(
                 f"data.group: the group of {example} is on two sides of the split that {origin} "

@@ -269,3 +269,50 @@ def test_a_table_keeps_its_groups_together(save):
     save({"boxes.csv": "\n".join(["image,class,xmin,ymin,xmax,ymax,patient", *rows])})
     data = load(val=0.4, group="patient")
     assert sorted(sorted(list_objects(data, split)) for split in data.splits) == [["a", "empty"], ["b"]]
+
+
+def count_splits(data):
+    return {name: len(samples) for name, samples in data.splits.items()}
+
+
+LABEL_FILES = {
+    ".txt": "0 .5 .5 .5 .5",
+    ".xml": format_voc([("cat", 1, 1, 9, 9)], (16, 16)),
+    ".json": json.dumps(
+        {"shapes": [{"label": "cat", "shape_type": "rectangle", "points": [[1, 1], [9, 9]]}]}
+    ),
+}
+
+
+@pytest.mark.parametrize("suffix", LABEL_FILES)
+@pytest.mark.parametrize(
+    ("folders", "expected"),
+    [
+        (["train/test_tube", "train/flask", "test/train_station"], {"train": 2, "test": 1}),
+        (["photos", "photos", "test"], {"train": 2, "test": 1}),
+        (["photos", "photos", "test_tube"], {"train": 3}),
+        (["valid", "invalid"], {"train": 2}),
+    ],
+)
+def test_folders_give_the_split_of_their_files_of_labels(write, suffix, folders, expected):
+    for number, folder in enumerate(folders):
+        write(f"lab/{folder}/{number}.png")
+        write(f"lab/{folder}/{number}{suffix}", LABEL_FILES[suffix])
+    data = load("lab")
+    assert count_splits(data) == expected
+    assert "test" not in expected or Path(data.test.name(data.test.rows[0])).stem == "2"
+
+
+def test_two_coco_files_cannot_give_an_image_different_objects(save):
+    (text,) = make_coco().values()
+    save({"cats/train.json": text, "copy/train.json": text})
+    assert list_objects(load()) == OBJECTS
+    save({"copy/train.json": text.replace("[10, 5, 5, 10]", "[1, 5, 5, 10]")})
+    with pytest.raises(InputError, match=r"copy.train\.json give .*b\.png different objects"):
+        load()
+
+
+def test_a_cell_of_objects_marks_its_crowds(save):
+    objects = {"bbox": [[0, 0, 5, 5], [5, 5, 9, 9]], "category": NAMES, "iscrowd": [False, True]}
+    save({"metadata.jsonl": json.dumps({"file_name": "images/a.png", "objects": objects})})
+    assert load().train.y[0].roles.tolist() == [Role.ordinary, Role.crowd]

@@ -156,6 +156,24 @@ def test_parquet_files_hold_images_and_the_names_of_their_classes(write, start):
     assert list_labels(data, "val") == [("row1", "dog")] and data.test is None
 
 
+@pytest.mark.parametrize("names", [("data", "test"), ("train", "test", "extra")])
+def test_a_parquet_file_of_test_samples_never_trains(write, start, names):
+    Path("set").mkdir()
+    for name in names:
+        columns = {"image": [encode(write), encode(write)], "label": ["cat", "dog"]}
+        parquet.write_table(pa.table(columns), f"set/{name}.parquet")
+    data = start()
+    assert (len(data.train), len(data.test)) == (2, 2)
+    assert any("extra.parquet are not used" in note for note in data.notes) == ("extra" in names)
+
+
+def test_init_validates_on_the_table_beside_the_training_table(write, start):
+    for name, first in (("train", 0), ("val", 10)):
+        write(f"set/{name}.csv", "a,label\n" + "".join(f"{first + n}.5,{'xy'[n % 2]}\n" for n in range(6)))
+    data = start()
+    assert data.val.x[data.val.rows].ravel().tolist() == [10.5 + n for n in range(6)]
+
+
 def test_a_parquet_file_may_hold_masks(write, start):
     mask = np.tri(16, dtype=np.uint8)
     columns = {"annotation": [encode(write, mask)], "pixel_values": [encode(write)], "scene": ["park"]}

@@ -229,6 +229,28 @@ def test_yolo_polygons_are_drawn_and_named(write, start):
     assert list_masks(data.train) == list_masks(data.val) == [draw_box(1).tolist()]
 
 
+def test_yolo_polygons_take_the_nearest_list_of_names(write, start):
+    polygon = " ".join(map(str, np.array([2, 1, 10, 1, 10, 6, 2, 6]) / 16))
+    for split, names, number in (("train", "cat\ndog", 1), ("valid", "dog\ncat", 0)):
+        write(f"set/{split}/a.png")
+        write(f"set/{split}/a.txt", f"{number} {polygon}")
+        write(f"set/{split}/classes.txt", names)
+    data = start(task="segmentation")
+    assert data.classes == ("background", "dog")
+    assert list_masks(data.train) == list_masks(data.val) == [draw_box(1).tolist()]
+
+
+@pytest.mark.parametrize("given", ["set", "set/data.yaml"])
+def test_yolo_polygons_keep_the_split_of_their_config(write, start, given):
+    for name in ("monday/a", "monday/b", "friday/c"):
+        write(f"set/images/{name}.png")
+        write(f"set/labels/{name}.txt", "0 .1 .1 .6 .1 .6 .4")
+    write("set/images/monday/unlabelled.png")
+    write("set/data.yaml", "train: images/monday\nval: images/friday\nnames: [cat]")
+    data = start(given, task="segmentation")
+    assert len(data.train) == 2 and [Path(data.val.name(row)).stem for row in data.val.rows] == ["c"]
+
+
 def test_a_label_files_own_name_does_not_choose_its_split(write, start):
     """Roboflow draws a new split, and the files keep names that mention their former one."""
     for split, name in (("train", "val_1"), ("valid", "test_2"), ("test", "train_3")):
