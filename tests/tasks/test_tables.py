@@ -67,6 +67,18 @@ def test_a_bad_cell_is_named(text, cause):
         cnnctl.check(table(text))
 
 
+def test_a_column_of_ids_is_left_out_unless_the_job_names_it():
+    job = table("id,a,y\n" + "".join(f"{3 * i},{i % 3},{i / 7}\n" for i in range(30)))
+    assert cnnctl.check(job).data.preprocessing.columns == ("a",)
+    assert cnnctl.check(job, {"data.features": ["id", "a"]}).data.preprocessing.columns == ("id", "a")
+
+
+def test_a_total_is_refused_although_its_title_is_in_a_column_that_is_left_out():
+    rows = "".join(f"town{i},{i % 3},{i / 7}\n" for i in range(30))
+    with pytest.raises(InputError, match="line 32: the row of 'Total' looks like a total"):
+        cnnctl.check(table(f"name,a,y\n{rows}Total,30,62.1\n"))
+
+
 def test_an_id_is_flagged_and_init_leaves_it_out():
     cnnctl.check(
         table("n,a,y\n" + "".join(f"{i},{i % 3},{i / 7}\n" for i in range(30))), watcher=(notes := Notes())

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 SAMPLED_CELLS = 4096  # that decide what a column holds
 FEW_CATEGORIES = 20  # A column with so few distinct cells is never an identifier.
 FEW_SLIPS, SLIP_SHARE = 2, 0.05  # So few words among numbers are mistakes, and not categories.
+ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|index|idx|row|no)\.?)|.*[a-z]I[dD]|Unnamed: 0")
 SUMMARY = re.compile(r"((grand |sub)?totals?|sum|summe|gesamt|average|mean):?", re.IGNORECASE)
 
 
@@ -49,7 +50,8 @@ def infer_features(
 ) -> Features:
     """Read training data. `categories` are categories whatever they hold.
 
-    Empty columns, identifiers and free text are left out. If the job has chosen them, they are refused.
+    Empty columns, identifiers and free text are left out. If the job has chosen them, they are refused,
+    except for identifiers that are numbers.
     """
     encoders: dict[int, Encoder] = {}
     left_out = {}
@@ -62,6 +64,10 @@ def infer_features(
             left_out[name] = "holds mostly different words, as names, identifiers and free text do"
         else:
             encoders[at] = kind(name=name)
+    ids = [at for at, each in encoders.items() if each.kind == "number" and _numbers_the_rows(table, at)]
+    if not is_chosen and len(ids) < len(encoders):
+        for at in ids:
+            left_out[encoders.pop(at).name] = "is an id, which may give the answer away in these rows only"
     if left_out and (is_chosen or not encoders):
         name, reason = next(iter(left_out.items()))
         raise InputError(
@@ -72,7 +78,7 @@ def infer_features(
     raw, found, words = _read_values(table, encoders, remedy)
     if all(encoder.kind == "number" for encoder in found) and not np.isnan(raw).any():
         found = ()
-    else:
+    if found or left_out:  # Otherwise any words or gaps in such rows have been refused already.
         _refuse_units(table)
         _refuse_footer(table)
     return Features(tuple(table.header[at] for at in encoders), raw, found, words, left_out)
@@ -137,6 +143,14 @@ def _infer_kind(column: Column) -> type[NumberEncoder | CategoryEncoder] | None:
     # Words are common here. They are either codes among numeric codes, or a mark such as "unknown".
     are_codes = _count_distinct(sample) <= FEW_CATEGORIES or _count_distinct(sample.take(words)) > FEW_SLIPS
     return CategoryEncoder if are_codes else NumberEncoder
+
+
+def _numbers_the_rows(table: Table, at: int) -> bool:
+    """Whether a column is named like an id, and has another whole number in every row."""
+    if not ID_NAME.fullmatch(table.header[at]) or len(table.lines) <= FEW_CATEGORIES:
+        return False
+    values = table.columns[at].numbers
+    return bool((values % 1 == 0).all() and np.diff(np.sort(values)).all())
 
 
 def _is_identifier(column: Column) -> bool:

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import re
-
 import numpy as np
 
 from cnnctl.data.samples import Array
-from cnnctl.data.tables.features import Features
+from cnnctl.data.tables.features import ID_NAME, Features
 
-ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|index|idx|row|no)\.?)|.*[a-z]I[dD]|Unnamed: 0")
 FEWEST_ROWS = 20  # In fewer, a column may count the rows or agree with the target by chance.
 MOST_ROWS = 50_000  # that are compared with the target
 TOLERATED_ERRORS = 0.01  # as a share of the errors that a constant answer makes
