@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import tempfile
 from pathlib import Path
 
 import platformdirs
+
+CHECKSUM_BYTES = 32
 
 
 def get_cache_folder(name: str) -> Path:
@@ -23,3 +26,15 @@ def write_atomically(path: Path, content: bytes) -> None:
         temporary = Path(folder, path.name)
         temporary.write_bytes(content)
         temporary.replace(path)
+
+
+def write_checked(path: Path, content: bytes) -> None:
+    """Write a cache file that starts with the SHA-256 checksum of its content."""
+    write_atomically(path, hashlib.sha256(content).digest() + content)
+
+
+def read_checked(path: Path) -> bytes:
+    """Return the content that `write_checked` wrote, or no bytes if the file is damaged."""
+    stored = path.read_bytes()
+    checksum, content = stored[:CHECKSUM_BYTES], stored[CHECKSUM_BYTES:]
+    return content if hashlib.sha256(content).digest() == checksum else b""

@@ -286,7 +286,8 @@ class Model:
         spec, remedy = self.job.data, "Name the data to score: cnnctl evaluate RUN DATA."
         if spec.val == "none":
             raise InputError(f"{self.path} was trained without validation data. {remedy}")
-        if not isinstance(spec.val, float):
+        split = self._checkpoint.split
+        if not isinstance(spec.val, float) and (split is None or split.other_sides is None):
             return self._load_labelled(spec.val, whole=True)
         samples = self._load_run_data(remedy).val
         if samples is None:

@@ -16,12 +16,11 @@ from pathlib import Path
 
 import llvmlite
 
-from cnnctl.cache import get_cache_folder, write_atomically
+from cnnctl.cache import get_cache_folder, read_checked, write_checked
 
 KEPT_SECONDS = 30 * 24 * 3600  # Another version's kernels are deleted after this long without use.
 GENERATOR_PACKAGES = ("graph", "kernels", "backends")
 GENERATOR_DIGITS = 16
-CHECKSUM_BYTES = 32
 
 
 @functools.cache
@@ -40,16 +39,14 @@ def hash_text(text: str) -> str:
 def read_entry(key: str) -> bytes:
     """Return the content that is cached under `key`, or no bytes if it is missing or damaged."""
     try:
-        stored = _locate_entry(key).read_bytes()
+        return read_checked(_locate_entry(key))
     except OSError:
         return b""
-    checksum, content = stored[:CHECKSUM_BYTES], stored[CHECKSUM_BYTES:]
-    return content if hashlib.sha256(content).digest() == checksum else b""
 
 
 def write_entry(key: str, content: bytes) -> None:
     with contextlib.suppress(OSError):  # A full or read-only disk only costs the next run some time.
-        write_atomically(_locate_entry(key), hashlib.sha256(content).digest() + content)
+        write_checked(_locate_entry(key), content)
 
 
 def read_or_build(key: str, build: Callable[[], bytes]) -> bytes:

@@ -31,6 +31,7 @@ class Origins(NamedTuple):
     seen: TrainedOn  # The initial weights were trained on these samples.
     near_copies: Sequence[NearCopy]  # These were found between the splits that the user gave.
     groups: Array  # Each sample has the number of its data.group, or else a number of its own.
+    other_sides: Array | None = None  # See `SplitRecord`.
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,7 +79,7 @@ class Data:
         """The split, in the form that a checkpoint saves."""
         if self.origins is None:
             return None
-        return SplitRecord(self.origins.sides, self.origins.seen.add(self.train))
+        return SplitRecord(self.origins.sides, self.origins.seen.add(self.train), self.origins.other_sides)
 
     @property
     def unused(self) -> Samples | None:

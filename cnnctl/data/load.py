@@ -22,14 +22,14 @@ from cnnctl.data.prepare.tables import (
     warn_of_unseen,
 )
 from cnnctl.data.preprocessing import Expected
-from cnnctl.data.samples import Array, Downloaded, Progress, Samples
+from cnnctl.data.samples import Downloaded, Progress, Samples
 from cnnctl.data.signature import Signature
 from cnnctl.data.sources import Columns, Hints, Source
 from cnnctl.data.sources.base import are_rows
 from cnnctl.data.sources.known import DOWNLOADS, download_missing
 from cnnctl.data.sources.mask_files import MaskFolder
 from cnnctl.data.spec import DataSpec, locate
-from cnnctl.data.split import Side, SplitRecord, TrainedOn, restore_split, split_samples
+from cnnctl.data.split import Side, Split, SplitRecord, TrainedOn, restore_split, split_samples
 from cnnctl.data.split.groups import refuse_shared_groups
 from cnnctl.data.tables.encoders import Encoders
 from cnnctl.errors import DataWarning, InputError
@@ -82,11 +82,11 @@ def load_data(
     notes += [note for samples in splits.values() for note in _list_target_notes(samples, tasks)]
     whole = splits["train"]
     if isinstance(earlier, SplitRecord):
-        split, seen = restore_split(first, whole, spec, tasks, earlier.sides), earlier.trained_on
+        split, seen = restore_split(first, whole, spec, tasks, earlier), earlier.trained_on
     else:
         seen = earlier or TrainedOn()
         split = split_samples(first, splits, spec, tasks, seen)
-    splits = _divide_samples(splits, split.sides, spec)
+    splits = _divide_samples(splits, split, spec)
     encoders = {**fit_encoders(first, splits["train"].rows, skipped=inherited), **inherited}
     for source in sources.values():
         require_tables(source, encoders)
@@ -109,7 +109,14 @@ def load_data(
         expected,
         compute_fingerprint(splits, tasks),
         (*notes, *split.notes),
-        Origins(replace(whole, inputs=train.inputs), split.sides, seen, split.near_copies, split.groups),
+        Origins(
+            replace(whole, inputs=train.inputs),
+            split.sides,
+            seen,
+            split.near_copies,
+            split.groups,
+            split.other_sides,
+        ),
     )
 
 
@@ -117,13 +124,19 @@ def _list_target_notes(samples: Samples, tasks: Mapping[str, Task]) -> list[str]
     return [note for name, y in samples.targets.items() for note in tasks[name].kind.list_notes(y)]
 
 
-def _divide_samples(given: Mapping[str, Samples], sides: Array, spec: DataSpec) -> dict[str, Samples]:
+def _divide_samples(given: Mapping[str, Samples], split: Split, spec: DataSpec) -> dict[str, Samples]:
     """Give the samples of data.train to their sides. A source that the job names replaces that side."""
-    whole = given["train"]
+    whole, sides = given["train"], split.sides
     parts = {side.name: replace(whole, rows=whole.rows[sides == side]) for side in Side if side in sides}
     if spec.val == "none":
         parts.pop("val", None)
-    parts |= {name: samples for name, samples in given.items() if name != "train"}
+    others = {name: samples for name, samples in given.items() if name != "train"}
+    ends = np.cumsum([0, *map(len, others.values())])[1:]
+    # If the number of samples has changed since the split was recorded, the fingerprint will show it.
+    if split.other_sides is not None and others and len(split.other_sides) == ends[-1]:
+        for (name, samples), own in zip(others.items(), np.split(split.other_sides, ends)):
+            others[name] = replace(samples, rows=samples.rows[own != Side.unused])
+    parts |= others
     # The order of the splits enters the data's fingerprint.
     return {name: parts[name] for name in [*given, "val", "test"] if name in parts}
 

@@ -36,6 +36,8 @@ class Samples:
     # covers an input's source, such as a file's bytes, so it does not depend on data.size or other settings.
     input_digests: Mapping[str, Array] = field(default_factory=dict)
     identities: Mapping[str, Array] = field(default_factory=dict)
+    # For each input that `resize: pad` has padded, this holds the N images' own heights and widths.
+    unpadded_sizes: Mapping[str, Indices] = field(default_factory=dict)
     # Version 0.2.0 padded all images of a patch job to this size. The fingerprint of such a run needs it.
     canvas: tuple[int, int] | None = None
     originals: Sequence[Any] | None = None  # These are the files or images that `predict` was given.

@@ -157,6 +157,16 @@ def test_images_that_all_look_alike_keep_their_share(npz, count, noise):
     assert np.bincount(y[data.val.rows]).tolist() == [count // 10] * 2
 
 
+def test_padding_makes_no_near_copies(save, tmp_path):
+    """A few wide photos among square ones all get the same black bands."""
+    pictures = [ImageEnhance.Contrast(scene).enhance(0.3) for scene in scenes(40)]
+    for number, picture in enumerate(pictures):
+        save(f"set/{number % 2}/{number}.png", picture.resize((96, 36)) if number < 4 else picture)
+    save("set/0/smaller.png", pictures[0].resize((64, 24)))
+    padded, stretched = (load(tmp_path / "set", size=32, resize=resize) for resize in ("pad", "stretch"))
+    assert padded.notes == stretched.notes and "have near-copies" in padded.notes[0]
+
+
 def test_near_copies_between_given_splits_are_reported(npz):
     pictures = scenes(30)
     val = npz("val", x=stacked([CHANGES[1](scene) for scene in pictures[:3]] + scenes(7, seed=1)))
@@ -236,6 +246,35 @@ def test_what_trained_the_weights_never_validates(photos, save, tmp_path):
     everything = load(tmp_path / "moved", val="none").split_record.trained_on
     with pytest.raises(InputError, match=r"already trained model\.weights, so none of them can validate"):
         load(tmp_path / "moved", everything)
+
+
+def test_what_trained_the_weights_is_left_out_of_a_given_split(save, tmp_path, npz):
+    for number in range(12):
+        save(f"set/{('train', 'val', 'test')[number // 4]}/{number % 2}/{number}.png")
+    everything = load(tmp_path / "set/val", val="none").split_record.trained_on
+    save("set/val/0/new.png")
+    inside = load(tmp_path / "set", everything)
+    settings = {"val": tmp_path / "set/val", "test": tmp_path / "set/test"}
+    apart = load(tmp_path / "set/train", everything, **settings)
+    restored = load(tmp_path / "set/train", apart.split_record, **settings)
+    assert sides_of(inside) == sides_of(apart) == sides_of(restored)
+    assert sides_of(apart)["val"] == [str(tmp_path / "set/val/0/new.png")] and len(apart.test) == 4
+
+
+def test_a_template_does_not_make_new_samples_count_as_trained_on(npz):
+    scans, inputs = np.random.default_rng(0).integers(0, 256, (80, 4, 4), np.uint8), {"a": "x", "b": "blank"}
+    first = load(npz(x=scans[:40], blank=np.zeros_like(scans[:40])), inputs=inputs)
+    path = npz(x=scans[40:], blank=np.zeros_like(scans[40:]))
+    assert len(load(path, first.split_record.trained_on, inputs=inputs).val) == 4
+
+
+def test_a_group_may_have_unused_samples_in_a_reused_split(npz, tmp_path):
+    sides = ["train"] * 29 + ["unused"] + ["val"] * 10
+    (tmp_path / "split.csv").write_text(
+        "sample,split\n" + "".join(f"{n},{side}\n" for n, side in enumerate(sides))
+    )
+    data = load(npz(patient=np.arange(40) // 10), group="patient", split=tmp_path / "split.csv")
+    assert (len(data.train), len(data.val)) == (29, 10)
 
 
 def test_a_table_remembers_its_rows_but_not_its_categories(npz):

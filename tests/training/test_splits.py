@@ -55,12 +55,17 @@ def test_a_run_resumes_on_a_split_that_would_not_be_drawn_again(job, tmp_path, s
     assert outcome(cnnctl.train(job, settings, out="broken", resume=True).folder) == outcome(whole.folder)
 
 
-def test_given_validation_data_that_trained_the_weights_is_reported(job):
+def test_given_validation_data_that_trained_the_weights_is_left_out(job):
     first = cnnctl.train(job, {"data.val": "none"})
     with np.load("tiny.npz") as data:
-        np.savez("old.npz", x=data["x"][:8], y=data["y"][:8], classes=data["classes"])
-    cnnctl.check(job, {"model.weights": first, "data.val": "old.npz"}, watcher=(notes := Notes()))
-    assert "8 val sample(s) have already trained model.weights" in notes.text
+        x, y, classes = data["x"][:8], data["y"][:8], data["classes"]
+    np.savez("old.npz", x=x, y=y, classes=classes)
+    with pytest.raises(InputError, match=r"data\.val: all its samples have already trained model\.weights"):
+        cnnctl.check(job, {"model.weights": first, "data.val": "old.npz"})
+    np.savez("mixed.npz", x=np.concatenate([x[:5], 255 - x[5:]]), y=y, classes=classes)
+    second = cnnctl.train(job, {"model.weights": first, "data.val": "mixed.npz"}, watcher=(notes := Notes()))
+    assert "Left out 5 val sample(s) that have already trained model.weights" in notes.text
+    assert cnnctl.load(second).evaluate().scores.count == 3
 
 
 def test_train_warns_as_check_does_and_names_its_metric(job, cli):

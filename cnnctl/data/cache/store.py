@@ -23,12 +23,12 @@ from pydantic import BaseModel, ByteSize, TypeAdapter, ValidationError
 
 from cnnctl.cache import get_cache_folder
 from cnnctl.data.cache.digests import hash_rows
+from cnnctl.data.cache.results import UNUSED_DAYS
 from cnnctl.data.samples import Array
 from cnnctl.data.sources.base import Images
 from cnnctl.errors import InputError, RunError
 
 VERSION = 5  # Increase this when the same files would give different entries.
-UNUSED_DAYS = 30  # An entry is deleted after this many days without use.
 LIMIT_VARIABLE, DEFAULT_LIMIT = "CNNCTL_IMAGE_CACHE_LIMIT", "20 GB"
 
 # These track the entries that the process still uses, so that one part of a data set never evicts another.

@@ -54,6 +54,7 @@ def prepare_samples(
         sizes=main.sizes,
         input_digests={name: stored.digests for name, stored in inputs.items()},
         identities={name: stored.identities for name, stored in inputs.items()},
+        unpadded_sizes={name: each.sizes for name, each in inputs.items() if each.decoding.resize == "pad"},
         canvas=_find_canvas_of_0_2(source.inputs[main_name], main),
     )
     return samples, {name: stored.decoding for name, stored in inputs.items()}

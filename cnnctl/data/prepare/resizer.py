@@ -33,10 +33,15 @@ class ImageResizer:
         return resize_mask(mask, self.decoding, padding)
 
     def locate_image(self, size: Size) -> Window:
-        height, width = self.decoding.size
-        if self.decoding.resize != "pad":
-            return slice(0, height), slice(0, width)
-        scale = min(height / size[0], width / size[1])
-        inner_height, inner_width = (max(1, round(side * scale)) for side in size)
-        top, left = round((height - inner_height) / 2), round((width - inner_width) / 2)
-        return slice(top, top + inner_height), slice(left, left + inner_width)
+        if self.decoding.resize == "pad":
+            return locate_padded(size, self.decoding.size)
+        return slice(0, self.decoding.size[0]), slice(0, self.decoding.size[1])
+
+
+def locate_padded(size: Size, padded_size: Size) -> Window:
+    """Return where `resize: pad` puts an image of this size, as Pillow's `ImageOps.pad` does."""
+    height, width = padded_size
+    scale = min(height / size[0], width / size[1])
+    inner_height, inner_width = (max(1, round(side * scale)) for side in size)
+    top, left = round((height - inner_height) / 2), round((width - inner_width) / 2)
+    return slice(top, top + inner_height), slice(left, left + inner_width)

@@ -52,3 +52,12 @@ def count_earlier_equals(values: Array) -> Array:
     earlier = np.empty(len(values), int)
     earlier[order] = np.arange(len(values)) - ordered.searchsorted(ordered)
     return earlier
+
+
+def flag_templates(keys: Array) -> Array:
+    """Flag the keys that most samples share, given a key or a row of keys for each sample.
+
+    Such an image is a template, or stands for a missing one, and so identifies no sample.
+    """
+    _, inverse, counts = np.unique(keys.ravel(), return_inverse=True, return_counts=True)
+    return np.asarray(counts[inverse] > max(len(keys) / 2, 1)).reshape(keys.shape)

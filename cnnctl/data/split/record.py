@@ -9,7 +9,7 @@ from enum import IntEnum
 import numpy as np
 
 from cnnctl.data.samples import Array, Samples
-from cnnctl.data.split.components import count_earlier_equals
+from cnnctl.data.split.components import count_earlier_equals, flag_templates
 
 
 class Side(IntEnum):
@@ -35,7 +35,9 @@ class TrainedOn:
         """Say for each of the samples whether it is one of these."""
         flags: Array = np.zeros(len(samples), bool)
         if len(self.keys):
-            flags |= np.isin(compute_content_keys(samples), self.keys).any(axis=0)
+            for keys in compute_content_keys(samples):
+                is_known = np.isin(keys, self.keys)
+                flags |= is_known & ~flag_templates(keys) if len(samples.inputs) > 1 else is_known
         if self.names:
             flags |= [shorten_name(samples.name(row)) in self.names for row in samples.rows.tolist()]
         return flags
@@ -55,6 +57,8 @@ class SplitRecord:
 
     sides: Array | None  # a `Side` for each readable sample of data.train, or None if they were not stored
     trained_on: TrainedOn = field(default_factory=TrainedOn)
+    # If samples of data.val or data.test are left out, this has a `Side` for each readable sample of those.
+    other_sides: Array | None = None
 
 
 def compute_content_keys(samples: Samples) -> Array:

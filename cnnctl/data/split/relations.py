@@ -9,15 +9,17 @@ from functools import cached_property
 
 import numpy as np
 
-from cnnctl.backends.kernel_cache import read_or_build
+from cnnctl.data.cache.results import load_or_compute
+from cnnctl.data.prepare.resizer import locate_padded
 from cnnctl.data.ragged import is_ragged
 from cnnctl.data.samples import Array, Indices, Samples
-from cnnctl.data.split.components import has_repeats, link_samples
+from cnnctl.data.split.components import flag_templates, has_repeats, link_samples
 from cnnctl.data.split.equal_rows import find_chance_repeats
 from cnnctl.data.split.near_copies import LENGTH, describe_images, group_near_copies
 from cnnctl.data.split.record import find_image_inputs
+from cnnctl.tasks.targets.base import Size
 
-SEARCH_VERSION = 1  # of the search for near-copies, whose results are cached
+SEARCH_VERSION = 2  # Increase this when the search for near-copies changes, because its results are cached.
 BLOCK_BYTES = 2**18  # of images that are described at a time, which keeps them in the processor's cache
 FEW_REPEATS = 0.01  # of a table's rows: so few may all count as copies, as that cannot move a score
 # Roboflow names each augmented copy of cat.jpg like cat_jpg.rf.HASH.jpg.
@@ -44,9 +46,16 @@ class Relations:
         """Copies count as near-copies too."""
         if not self._images:
             return self.copies
-        content = (self._digests, self.copies, self._classes)
-        key = hashlib.sha256(b"".join(array.tobytes() for array in content)).hexdigest()
-        labels = read_or_build(f"near-copies {SEARCH_VERSION} {self._fraction} {key}", self._search)
+        sizes = [own for source in self._sources for own in source.unpadded_sizes.values()]
+        arrays = (
+            np.array([SEARCH_VERSION, self._fraction]),
+            self._digests,
+            self.copies,
+            self._classes,
+            *sizes,
+        )
+        key = hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
+        labels = load_or_compute("near-copies", key, self._search)
         similar = np.frombuffer(labels, np.int32).astype(int).reshape(self.copies.shape)
         if len(self._images) == 1 and has_repeats(originals := self._label_originals()):
             return link_samples(similar, originals)[:, None]
@@ -67,11 +76,10 @@ class Relations:
 
     def _label_images(self) -> Array:
         """Label each image with the place where it first occurs."""
-        _, first, inverse, counts = np.unique(self._digests.ravel(), True, True, True)
+        _, first, inverse = np.unique(self._digests.ravel(), return_index=True, return_inverse=True)
         labels = first[inverse]
         if len(self._sources[0].inputs) > 1:
-            # An image on most rows is a template or stands for a missing one, and identifies nothing.
-            labels = np.where(counts[inverse] > len(self._digests) / 2, np.arange(len(labels)), labels)
+            labels = np.where(flag_templates(self._digests).ravel(), np.arange(len(labels)), labels)
         return labels.reshape(self._digests.shape)
 
     def _label_originals(self) -> Array:
@@ -90,7 +98,9 @@ class Relations:
         own = np.arange(len(digests))
         if not has_repeats(digests):
             return own[:, None]
-        _, first, inverse, counts = np.unique(digests, True, True, True)
+        _, first, inverse, counts = np.unique(
+            digests, return_index=True, return_inverse=True, return_counts=True
+        )
         if len(first) < (1 - FEW_REPEATS) * len(digests):
             rows = self._gather(lambda source: np.concatenate([*source.inputs.values()], axis=3)[:, 0, 0])
             self.by_chance = find_chance_repeats(rows[first], counts)[inverse]
@@ -98,16 +108,13 @@ class Relations:
 
     def _search(self) -> bytes:
         """Search the distinct images alone, as many copies of one would hide its neighbours."""
-        places = np.arange(self.copies.size).reshape(self.copies.shape)
-        repeated = np.ones(places.size, bool)
-        repeated[np.unique(self._digests.ravel(), return_index=True)[1]] = False
-        (distinct,) = np.nonzero(~repeated)
+        distinct = np.sort(np.unique(self._digests.ravel(), return_index=True)[1])
         samples, inputs = np.divmod(distinct, len(self._images))
 
         descriptors = np.empty((len(distinct), LENGTH), np.float32)
         for at, images in self._read_blocks(samples, inputs):
             descriptors[at] = describe_images(images)
-        labels = places.ravel()
+        labels = np.arange(self.copies.size)
         labels[distinct] = distinct[group_near_copies(descriptors, self._classes[samples], self._fraction)]
         return bytes(labels[self.copies].astype(np.int32).tobytes())
 
@@ -116,10 +123,27 @@ class Relations:
         for source, start, end in zip(self._sources, self._starts, self._starts[1:]):
             for number, name in enumerate(self._images):
                 (places,) = np.nonzero((start <= samples) & (samples < end) & (inputs == number))
-                rows, images = source.rows[samples[places] - start], source.inputs[name]
-                if is_ragged(images):
-                    yield from ((at, source.image(name, row)[None]) for at, row in zip(places[:, None], rows))
-                    continue
-                images, step = np.asarray(images), max(1, BLOCK_BYTES // images[0].nbytes)
-                for first in range(0, len(rows), step):
-                    yield places[first : first + step], images[rows[first : first + step]]
+                for block, images in _read_images(source, name, source.rows[samples[places] - start]):
+                    yield places[block], images
+
+
+def _read_images(source: Samples, name: str, rows: Indices) -> Iterator[tuple[Array, Array]]:
+    """Yield blocks of an input's images, each after its places in `rows`.
+
+    Padding is cut off, because its edges would make all images of the same proportions look alike.
+    """
+    images, places = source.inputs[name], np.arange(len(rows))
+    if is_ragged(images):
+        yield from ((at, image[None]) for at, image in zip(places[:, None], images[rows]))
+        return
+    images, step = np.asarray(images), max(1, BLOCK_BYTES // images[0].nbytes)
+    parts = [(places, (slice(None), slice(None)))]
+    if name in source.unpadded_sizes:
+        by_size: dict[Size, list[int]] = {}
+        for place, (height, width) in enumerate(source.unpadded_sizes[name][rows].tolist()):
+            by_size.setdefault((height, width), []).append(place)
+        parts = [(np.array(own), locate_padded(size, images.shape[1:3])) for size, own in by_size.items()]
+    for own, (down, across) in parts:
+        for first in range(0, len(own), step):
+            block = own[first : first + step]
+            yield block, images[rows[block], down, across]

@@ -15,7 +15,7 @@ from cnnctl.data.spec import DataSpec
 from cnnctl.data.split.components import link_samples
 from cnnctl.data.split.groups import read_groups
 from cnnctl.data.split.pairs import draw_by_images
-from cnnctl.data.split.record import Side, TrainedOn
+from cnnctl.data.split.record import Side, SplitRecord, TrainedOn
 from cnnctl.data.split.relations import Relations
 from cnnctl.data.split.split_file import read_sides
 from cnnctl.data.split.stratified import draw_validation, find_oversized
@@ -37,6 +37,7 @@ class NearCopy(NamedTuple):
 class Split:
     sides: Array  # a `Side` for each readable sample of data.train
     groups: Array  # the number of each sample's data.group
+    other_sides: Array | None = None  # see `SplitRecord`
     notes: list[str] = field(default_factory=list)  # for the user
     near_copies: list[NearCopy] = field(default_factory=list)
 
@@ -53,27 +54,26 @@ def split_samples(
         splitter.follow(read_sides(spec.split, given["train"]), spec.split)
     else:
         splitter.keep_own_split()
+    splitter.leave_out_seen()
     splitter.leave_out_copies()
     if isinstance(spec.val, float) and Side.val not in splitter.sides:
         splitter.draw(spec.val)
-    else:
-        splitter.note_seen(Side.val)
-    splitter.note_seen(Side.test)
-    sides = splitter.sides[: len(given["train"])]
-    return Split(sides, splitter.groups, splitter.notes, splitter.find_near_copies())
+    sides, others = np.split(splitter.sides, [len(given["train"])])
+    other_sides = others if Side.unused in others else None
+    return Split(sides, splitter.groups, other_sides, splitter.notes, splitter.find_near_copies())
 
 
 def restore_split(
-    source: Source, samples: Samples, spec: DataSpec, tasks: Mapping[str, Task], sides: Array | None
+    source: Source, samples: Samples, spec: DataSpec, tasks: Mapping[str, Task], record: SplitRecord
 ) -> Split:
-    """Give a run the `sides` that it stored. The data's fingerprint then shows whether they still apply.
+    """Give a run the sides that it stored. The data's fingerprint then shows whether they still apply.
 
     A checkpoint of format 1 need not store them. Its split is then the plain draw, which links only groups
     and identical samples.
     """
     groups = _number_groups(source, samples, spec)
-    if sides is not None and len(sides) == len(samples):
-        return Split(sides, groups)
+    if record.sides is not None and len(record.sides) == len(samples):
+        return Split(record.sides, groups, record.other_sides)
     sides = np.full(len(samples), Side.train, np.uint8)
     if isinstance(spec.val, float):
         linked = link_samples(groups, samples.digests[samples.rows])
@@ -101,6 +101,7 @@ class _Splitter:
         self._classes = np.concatenate([choose_strata(samples, tasks) for samples in given.values()])
         self.groups = _number_groups(source, self._train, spec)
         self._seen = np.concatenate([seen.flag(samples) for samples in given.values()])
+        self._is_seen_by_name = bool(seen.names)
         fraction = spec.val if isinstance(spec.val, float) else USUAL_FRACTION
         self._relations = Relations([*given.values()], self._classes, fraction)
 
@@ -131,6 +132,27 @@ class _Splitter:
                     f"Its {side.name} samples are not used, because the job sets data.{side.name}."
                 )
         self.sides[: len(own)] = own
+
+    def leave_out_seen(self) -> None:
+        """Keep out of the user's validation and test data whatever has trained the first weights."""
+        for side in (Side.val, Side.test):
+            is_seen = self._seen & ~self._relations.by_chance & (self.sides == side)
+            if not is_seen.any():
+                continue
+            samples = f"{is_seen.sum():,} {side.name} sample(s)"
+            if self._is_seen_by_name:  # Other data may well have the same names, such as cat/1.jpg.
+                self.notes.append(
+                    f"Warning: {samples} have the names of samples that trained model.weights. If they are "
+                    "the same, they flatter the scores. Hold out other data."
+                )
+                continue
+            self.sides[is_seen] = Side.unused
+            if is_seen[len(self._train) :].any() and side not in self.sides:
+                raise InputError(
+                    f"data.{side.name}: all its samples have already trained model.weights, so their scores "
+                    "would mean nothing. Give other data."
+                )
+            self.notes.append(f"Left out {samples} that have already trained model.weights.")
 
     def leave_out_copies(self) -> None:
         """Keep out of training whatever is also in the user's validation or test data."""
@@ -190,14 +212,6 @@ class _Splitter:
             kind = "groups" if self._spec.group else "different samples"
             problem = f"there are too few {kind} to hold any out and still train on every class"
         return InputError(f"{self._source.origin}: {problem}. Add data, or set data.val to none.")
-
-    def note_seen(self, side: Side) -> None:
-        """The user's own split stays as it is, so this can only be reported."""
-        if count := (self._seen & ~self._relations.by_chance & (self.sides == side)).sum():
-            self.notes.append(
-                f"Warning: {count:,} {side.name} sample(s) have already trained model.weights, which "
-                "flatters the scores. Hold out other data."
-            )
 
     def find_near_copies(self) -> list[NearCopy]:
         """Pair each held-out sample that has a near-copy in training with one such copy."""

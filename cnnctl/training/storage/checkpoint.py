@@ -31,6 +31,7 @@ FORMAT = 1
 TRAINING = "training/"  # Tensors whose names start with this are needed only for resuming.
 LOSS_SCALE = f"{TRAINING}loss_scale/"
 SIDES, TRAINED_ON = f"{TRAINING}data/sides", f"{TRAINING}data/trained_on"
+OTHER_SIDES = f"{TRAINING}data/other_sides"
 MAX_KEYS_IN_HEADER = 8_000_000  # This bounds TRAINED_ON, as safetensors limits its header to 100 MB.
 DTYPES = {"<f4": "F32", "<f8": "F64", "|u1": "U8", "<i8": "I64"}  # These are safetensors' names for them.
 Arrays = dict[str, NDArray[Any]]
@@ -107,6 +108,8 @@ class Checkpoint:
         record, tensors = self.record.model_dump_json(), dict(self.tensors)
         if self.split and self.split.sides is not None:
             tensors |= {SIDES: self.split.sides, TRAINED_ON: self.split.trained_on.keys.view("<i8")}
+            if self.split.other_sides is not None:
+                tensors[OTHER_SIDES] = self.split.other_sides
         metadata = {
             "cnnctl_format": str(FORMAT),
             "record": record,
@@ -208,7 +211,7 @@ def _copy_together(tensors: Arrays) -> Arrays:
 
 
 def _is_optimizer_state(name: str) -> bool:
-    return name.startswith(TRAINING) and name not in (SIDES, TRAINED_ON)
+    return name.startswith(TRAINING) and name not in (SIDES, OTHER_SIDES, TRAINED_ON)
 
 
 def _verify_checkpoint(
@@ -225,7 +228,8 @@ def _verify_checkpoint(
         raise Damaged(f"{path} is damaged: its checksum does not match. Use another copy or checkpoint.")
     split = None
     if SIDES in tensors:
-        split = SplitRecord(tensors.pop(SIDES), TrainedOn(tensors.pop(TRAINED_ON).view("<u8")))
+        trained_on = TrainedOn(tensors.pop(TRAINED_ON).view("<u8"))
+        split = SplitRecord(tensors.pop(SIDES), trained_on, tensors.pop(OTHER_SIDES, None))
     return Checkpoint(Record.model_validate_json(record), tensors, split)
 
 
