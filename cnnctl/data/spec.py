@@ -111,8 +111,10 @@ def _parse_normalization(given: object) -> object:
 
 
 Location = Annotated[KnownName | Path, BeforeValidator(locate)]
-Side = Annotated[int, Field(ge=1, le=MAX_SIDE, strict=True)]
-Size = Annotated[tuple[Side, Side], BeforeValidator(_parse_size, Side | tuple[Side, Side])]
+SideLength = Annotated[int, Field(ge=1, le=MAX_SIDE, strict=True)]
+Size = Annotated[
+    tuple[SideLength, SideLength], BeforeValidator(_parse_size, SideLength | tuple[SideLength, SideLength])
+]
 HeldOut = Annotated[
     Literal["none"] | KnownName | float | Path,
     BeforeValidator(_parse_held_out, Literal["none", False] | KnownName | float | Path | None),

@@ -14,7 +14,7 @@ IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
 RECALLS = np.linspace(0, 1, 101)  # Precision is averaged over these recalls.
 MATCHED_AT_ONCE = 300  # This many detections are compared with the objects near them at a time.
 SCORED_PER_CLASS = 100  # COCO scores only this many detections of a class in an image.
-FALSE_ALARM, IGNORED = -1, -2  # These stand in for the index of the object that a detection has found.
+FALSE_ALARM, UNSCORED = -1, -2  # These stand in for the index of the object that a detection has found.
 
 
 class Matches(NamedTuple):
@@ -37,7 +37,7 @@ def match_image(found: Found, truth: Objects) -> Matches:
         overlaps = _compute_overlaps(found.select(block), truth, near)
         is_ordinary = truth.roles[near] == Role.ordinary
         best_ignored = overlaps[:, ~is_ordinary].max(axis=1, initial=0)
-        objects[block] = np.where(best_ignored[:, None] >= IOU_THRESHOLDS, IGNORED, FALSE_ALARM)
+        objects[block] = np.where(best_ignored[:, None] >= IOU_THRESHOLDS, UNSCORED, FALSE_ALARM)
         rows, columns = np.nonzero((overlaps >= IOU_THRESHOLDS[0]) & is_ordinary)
         pairs += zip(block[rows].tolist(), near[columns].tolist(), overlaps[rows, columns].tolist())
 
@@ -77,7 +77,7 @@ def compute_precisions(ranked: Matches, count: int) -> Array:
     """
     precisions = np.zeros((len(IOU_THRESHOLDS), len(RECALLS)))
     for curve, objects in zip(precisions, ranked.objects.T):
-        ranks = np.flatnonzero(objects[objects != IGNORED] >= 0) + 1  # Precision peaks at right detections.
+        ranks = np.flatnonzero(objects[objects != UNSCORED] >= 0) + 1  # Precision peaks at right detections.
         right = np.arange(1, len(ranks) + 1)
         envelope = np.maximum.accumulate((right / ranks)[::-1])[::-1]
         curve[:] = np.append(envelope, 0)[np.searchsorted(right / max(count, 1), RECALLS)]
@@ -89,7 +89,7 @@ def find_best_threshold(ranked: Matches, count: int) -> tuple[float, float] | No
 
     Return None if no detection is right.
     """
-    is_scored = ranked.objects[:, 0] != IGNORED
+    is_scored = ranked.objects[:, 0] != UNSCORED
     scores, right = ranked.scores[is_scored], (ranked.objects[is_scored, 0] >= 0).cumsum()
     if not right.any():
         return None

@@ -17,7 +17,7 @@ from cnnctl.graph.tensor import Tensor
 from cnnctl.tasks.targets.base import Mix, Occlusion
 
 
-class Box:
+class RandomRectangle:
     """A rectangle around a random pixel of each sample, cut off at the image's edge."""
 
     def __init__(
@@ -63,7 +63,7 @@ class Cutout(Augmentation):
         def side(n: Expr, length: int) -> Expr:
             return where(random.draw_chance(n, self.probability), self.size or (length + 1) // 2, 0)
 
-        box = Box(random, images.size, side)
+        box = RandomRectangle(random, images.size, side)
         return replace(images, changes=(*images.changes, Occlusion(box.list_corners))).with_pixel(
             lambda n, y, x, c: where(box.contains(n, y, x), images.mean(c), images.pixel(n, y, x, c))
         )
@@ -108,7 +108,9 @@ class Cutmix(Augmentation):
                 random.draw_chance(n, self.probability), sqrt(random.draw_beta(n, self.alpha)), 0.0
             )
         )
-        box = Box(random, images.size, lambda n, length: (side.at(n) * length + 0.5).to(DType.int32))
+        box = RandomRectangle(
+            random, images.size, lambda n, length: (side.at(n) * length + 0.5).to(DType.int32)
+        )
         pasted = images.with_pixel(
             lambda n, y, x, c: images.pixel(
                 where(box.contains(n, y, x), _find_partner(random, n), n), y, x, c

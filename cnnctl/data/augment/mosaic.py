@@ -71,11 +71,9 @@ class Mosaic(Augmentation):
 
         def is_on(n: Expr) -> Expr:
             is_drawn = random.draw_chance(n, self.probability)
-            return (
-                is_drawn & (batch.step.at() // batch.steps_per_epoch < self.epochs)
-                if self.epochs
-                else is_drawn
-            )
+            if not self.epochs:
+                return is_drawn
+            return is_drawn & (batch.step.at() // batch.steps_per_epoch < self.epochs)
 
         def draw_cut(axis: str, length: int) -> Tensor:
             """Without a mosaic, the first part fills the image."""

@@ -91,11 +91,10 @@ def _interpret_frame(dataset: Dataset, index: int, values: Array) -> Raster:
         return apply_modality_lut(stored, scaling).astype(float) if has_table else stored * slope + intercept
 
     measured = rescale(values)
-    if is_inverted:  # Mirror the values within the range that the file can store, which all its like share.
+    if is_inverted:  # Mirror within the range that the file can store, so that similar files agree.
         lowest = -(2 ** (bits - 1)) if values.dtype.kind == "i" else 0
-        measured = (
-            0 if values.dtype.kind == "f" else rescale(np.array([lowest, lowest + 2**bits - 1])).sum()
-        ) - measured
+        ends = np.zeros(2) if values.dtype.kind == "f" else rescale(np.array([lowest, lowest + 2**bits - 1]))
+        measured = ends.sum() - measured
     return Raster(measured[..., None].astype(np.float32), 32)
 
 

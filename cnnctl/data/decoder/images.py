@@ -95,7 +95,7 @@ def _interpret_values(raster: Raster) -> Array:
 
 
 def _to_stored_type(values: Array, bits: int) -> Array:
-    """Scale unsigned values of up to 16 bits to fill their type. Other values have no white: keep them."""
+    """Scale unsigned values of up to 16 bits to fill their type. Keep all other values as they are."""
     if values.dtype.kind not in "bu" or bits > 16:
         with np.errstate(over="ignore"):
             return values.astype(np.float32, copy=False)

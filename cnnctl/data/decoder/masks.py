@@ -47,7 +47,7 @@ def _convert_raster(raster: Raster) -> Mask:
         values = np.where(values[..., -1:] > values[..., -1].max() / 2, values[..., :-1], 0)
     if raster.bits == 1:
         values = values * np.uint8(255)
-    # The values of a deeper mask are classes, which nobody counts down from 65,535.
+    # A mask of more than 8 bits holds class numbers, so it is never inverted.
     if raster.white_is_zero and raster.bits in (1, 8) and not raster.inverted_for_display:
         values = 255 - values
     if bands == 1:

@@ -130,7 +130,7 @@ def _convert_cmyk(inks: Array) -> Array:
 
 
 def _has_alpha(page: TiffPage) -> bool:
-    if not page.extrasamples:  # OpenCV writes four bands with no word on the last.
+    if not page.extrasamples:  # OpenCV writes four bands without tagging the last.
         return page.photometric == PHOTOMETRIC.RGB and page.samplesperpixel == 4
     return page.samplesperpixel > 1 and page.extrasamples[-1] != EXTRASAMPLE.UNSPECIFIED
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import ClassVar, Literal, Self
 
 from cnnctl.data.layouts.finder import get_finder
-from cnnctl.data.layouts.tree import Tree
+from cnnctl.data.layouts.tree import Folder, Tree
 from cnnctl.data.sources import Columns, Source
 from cnnctl.errors import InputError
 from cnnctl.units import join_names
@@ -83,3 +83,13 @@ def refuse_rival_files(tree: Tree, splits: Mapping[Path, str | None]) -> None:
 def describe_unused_files(tree: Tree, paths: Sequence[Path], used: Collection[Path]) -> list[str]:
     unused = [tree.describe(path) for path in paths if path not in used]
     return [f"{tree.path}: the samples in {join_names(unused)} are not used."] if unused else []
+
+
+def describe_unlabelled(tree: Tree, folders: Sequence[Folder], targets: str = "labels") -> list[str]:
+    """Return notes on the folders of images that a layout leaves out."""
+    notes, folders = [], [folder for folder in folders if folder.has_images]
+    if tests := [folder.name for folder in folders if folder.split == "test"]:
+        notes.append(f"{tree.path}: {join_names(tests)} has no {targets}, so it is left for predict.")
+    if others := [folder.name for folder in folders if folder.split != "test"]:
+        notes.append(f"{tree.path}: the images in {join_names(others)} are not used.")
+    return notes

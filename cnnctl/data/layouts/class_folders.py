@@ -7,8 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple, Self
 
-from cnnctl.data.layouts.base import Confidence, DataLayout
-from cnnctl.data.layouts.mask_files import describe_unlabelled
+from cnnctl.data.layouts.base import Confidence, DataLayout, describe_unlabelled
 from cnnctl.data.layouts.pairing import find_pairing, measure_flatness
 from cnnctl.data.layouts.tree import Folder, Parts, Tree, take_evenly
 from cnnctl.data.layouts.words import (

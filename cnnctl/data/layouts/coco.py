@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -15,25 +15,18 @@ from cnnctl.data.layouts.finder import get_finder
 from cnnctl.data.layouts.json_files import explain_structure, mentions_key, read_json, read_name
 from cnnctl.data.layouts.sidecars import describe_left_out
 from cnnctl.data.layouts.tree import Tree
-from cnnctl.data.samples import Array
 from cnnctl.data.sources import Columns, Source
 from cnnctl.data.sources.base import make_source
 from cnnctl.data.sources.boxes import make_box, make_box_source, parse_size
-from cnnctl.data.sources.drawn_masks import DrawnMasks, check_canvas, number_classes, read_image_size
+from cnnctl.data.sources.coco_masks import CocoImage, draw_objects
+from cnnctl.data.sources.drawn_masks import DrawnMasks, number_classes
 from cnnctl.data.sources.own_splits import keep_if_complete
 from cnnctl.errors import InputError
 from cnnctl.tasks.boxes import GivenBox, GivenBoxes, Role, enclose_points
-from cnnctl.tasks.masks import IGNORED
 
 OPENED_FILES = 40  # With more JSON files than this, only those with COCO's usual names are opened.
 USUAL_NAMES = ("instances", "coco", "annotations")
 REQUIRED_KEYS = ("images", "annotations", "categories")
-
-
-class CocoImage(NamedTuple):
-    path: str
-    size: tuple[Any, Any]  # the height and width that the file gives, if any
-    objects: list[tuple[str, dict[str, Any]]]  # each annotation, after the name of its class
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -151,60 +144,3 @@ def _is_coco(document: object) -> bool:
     return isinstance(document, dict) and all(
         document.get(key) and isinstance(document[key], list) for key in REQUIRED_KEYS
     )
-
-
-def draw_objects(picture: CocoImage, values: Mapping[str, int]) -> Array:
-    """Small objects are drawn over large ones. The box of an object that has no outline is ignored."""
-    from pycocotools import mask as coco_mask
-
-    size = check_canvas(*picture.size) if all(picture.size) else read_image_size(picture.path)
-    mask, shapes = np.zeros(size, np.uint8), []
-    for name, annotation in picture.objects:
-        if encoded := _encode(annotation.get("segmentation"), size):
-            shapes.append((int(coco_mask.area(encoded)), values[name], encoded))
-        elif box := annotation.get("bbox"):
-            left, top, width, height = (max(0, round(number)) for number in box)
-            mask[top : top + height, left : left + width] = IGNORED
-    for _, value, encoded in sorted(shapes, key=lambda shape: -shape[0]):
-        mask[coco_mask.decode(encoded).view(bool)] = value
-    return mask
-
-
-def _decompress_counts(text: str) -> list[int]:
-    """Each character holds five bits of a signed number, lowest first, and a sixth that says "more follows".
-
-    From the fourth number on, each is the difference from the count two places before it.
-    """
-    counts, number, shift = list[int](), 0, 0
-    for character in text:
-        more, bits = divmod(ord(character) - ord("0"), 32)
-        number, shift = number + (bits << shift), shift + 5
-        if shift > 60:
-            raise ValueError("its run lengths are damaged")
-        if not more:
-            signed = number - (1 << shift) if bits >= 16 else number
-            counts.append(signed + counts[-2] if len(counts) > 2 else signed)
-            number = shift = 0
-    return counts
-
-
-def _encode(segmentation: Any, size: tuple[int, int]) -> Any:
-    """Return an object's pixels as COCO's compressed run lengths, or None if it has no outline."""
-    from pycocotools import mask as coco_mask
-
-    if isinstance(segmentation, dict):
-        if tuple(segmentation["size"]) != size:
-            raise ValueError(f"its run lengths are for the size {segmentation['size']}, not {list(size)}")
-        counts = segmentation["counts"]
-        counts = _decompress_counts(counts) if isinstance(counts, str) else counts
-        # pycocotools would leave the pixels after the last run uninitialised.
-        if min(counts) < 0 or sum(counts) != size[0] * size[1]:
-            raise ValueError(f"its run lengths cover {sum(counts):,} pixels, not {size[0] * size[1]:,}")
-        return coco_mask.frPyObjects({"size": size, "counts": counts}, *size)
-    # pycocotools needs memory for each pixel of an outline, so points far outside the image are moved in.
-    reach = 2 * max(size)
-    polygons = [np.asarray(points, np.float64) for points in segmentation or () if len(points) >= 6]
-    if not all(points.ndim == 1 and np.isfinite(points).all() for points in polygons):
-        raise ValueError("a polygon is not a flat list of numbers")
-    clipped = [points.clip(-reach, reach).tolist() for points in polygons]
-    return coco_mask.merge(coco_mask.frPyObjects(clipped, *size)) if clipped else None

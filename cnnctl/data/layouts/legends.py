@@ -9,6 +9,7 @@ from typing import Any
 
 from cnnctl.data.layouts.tree import Tree
 from cnnctl.data.layouts.words import mentions
+from cnnctl.tasks.boxes import IGNORED_LABEL
 from cnnctl.tasks.mask_mapping import Legend
 from cnnctl.tasks.mask_values import Value
 
@@ -74,7 +75,7 @@ def _parse_legend(lines: list[str]) -> Legend:
         if len(matches) > 1 and all(matches[1:]):  # The first line may be a header.
             legend = {match["name"]: _read_value(match) for match in matches if match}
             return legend if len(set(legend.values())) == sum(map(bool, matches)) else {}
-    names = [line for line in lines if line != "__ignore__"]  # LabelMe gives that class the value -1.
+    names = [line for line in lines if line != IGNORED_LABEL]  # LabelMe gives that class the value -1.
     if all(re.fullmatch(_NAME, name) for name in names) and len(set(names)) == len(names):
         return {name.strip("_") or name: index for index, name in enumerate(names)}
     return {}

@@ -81,7 +81,7 @@ def make_table(path: Path, cells: Mapping[str, Sequence[str]], lines: Sequence[i
     return Table(path, list(cells), columns, np.array(lines), "," if is_text else "")
 
 
-def format_cell(value: object) -> str:
+def format_json_cell(value: object) -> str:
     """Return a value of JSON or Parquet as a CSV file would hold it. A list of classes gets semicolons."""
     if isinstance(value, list) and all(isinstance(item, str | int) for item in value):
         return ";".join(map(str, value))
@@ -202,7 +202,7 @@ def _read_json_lines(path: Path) -> Table:
         if not isinstance(row, dict):
             raise InputError(f'{path}, line {number}: expected an object such as {{"file_name": "1.jpg"}}.')
     titles = dict.fromkeys(title for _, row in rows for title in row)
-    cells = {title: [format_cell(row.get(title)) for _, row in rows] for title in titles}
+    cells = {title: [format_json_cell(row.get(title)) for _, row in rows] for title in titles}
     return make_table(path, cells, [number for number, _ in rows], is_text=True)
 
 

@@ -13,6 +13,7 @@ from cnnctl.data.layouts.base import (
     DataLayout,
     Targets,
     assign_splits,
+    describe_unlabelled,
     describe_unused_files,
     refuse_rival_files,
 )
@@ -27,7 +28,6 @@ from cnnctl.data.layouts.list_files import (
     open_sheet,
     sample_cells,
 )
-from cnnctl.data.layouts.mask_files import describe_unlabelled
 from cnnctl.data.layouts.pairing import find_pairing
 from cnnctl.data.layouts.tree import Tree
 from cnnctl.data.layouts.words import MASK_WORDS, mentions

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
-from cnnctl.data.layouts.base import DataLayout
+from cnnctl.data.layouts.base import DataLayout, describe_unlabelled
 from cnnctl.data.layouts.pairing import Link, Pairing, find_pairing
 from cnnctl.data.layouts.split_lists import find_split_lists
 from cnnctl.data.layouts.tree import Folder, Parts, Tree, split_by_folder
@@ -17,7 +17,6 @@ from cnnctl.data.sources import Columns, Source
 from cnnctl.data.sources.base import make_source
 from cnnctl.data.sources.mask_files import MaskFolder
 from cnnctl.errors import InputError
-from cnnctl.units import join_names
 
 IMAGES, MASK_FOLDERS = "images", ("masks", "labels", "annotations")
 MASK_SUFFIX = re.compile(r"[_.-](mask|label|seg|gt)$", re.IGNORECASE)
@@ -107,17 +106,6 @@ class MaskFilesLayout(DataLayout):
                 f"{self.tree.path}: the images have several kinds of mask.\n{self.tree.draw()}\n"
                 f"Set data.masks (in init, --masks) to one of: {', '.join(names)}."
             )
-
-
-def describe_unlabelled(tree: Tree, folders: Sequence[Folder], targets: str = "labels") -> list[str]:
-    """Return notes on the folders of images that a layout leaves out."""
-    folders = [folder for folder in folders if folder.has_images]
-    tests = [folder.name for folder in folders if folder.split == "test"]
-    others = [folder.name for folder in folders if folder.split != "test"]
-    notes = (
-        [f"{tree.path}: {join_names(tests)} has no {targets}, so it is left for predict."] if tests else []
-    )
-    return notes + ([f"{tree.path}: the images in {join_names(others)} are not used."] if others else [])
 
 
 def _pair_files(images: Keyed, masks: Keyed, name: str, is_partial: bool = False) -> dict[str, str]:

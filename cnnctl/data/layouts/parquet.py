@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Self
 from cnnctl.data.layouts.base import DataLayout, assign_splits, describe_unused_files
 from cnnctl.data.layouts.box_cells import CLASS_KEYS
 from cnnctl.data.layouts.finder import PHOTO_WORDS
-from cnnctl.data.layouts.list_files import format_cell, make_table
+from cnnctl.data.layouts.list_files import format_json_cell, make_table
 from cnnctl.data.layouts.lists import read_lists
 from cnnctl.data.layouts.tree import Tree
 from cnnctl.data.layouts.words import MASK_WORDS, mentions
@@ -103,7 +103,7 @@ def _read_table(path: Path) -> Table:
         cells[title] = paths if any(Path(own).exists() for own in paths) else [""] * count
     for title, column in values.items():
         names = _find_class_names(schema.metadata, title)
-        cells[title] = [format_cell(_name_classes(value, names) if names else value) for value in column]
+        cells[title] = [format_json_cell(_name_classes(value, names) if names else value) for value in column]
     return make_table(path, cells, range(1, count + 1), is_text=False)
 
 

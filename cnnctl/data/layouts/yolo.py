@@ -11,7 +11,6 @@ from typing import ClassVar, Self
 import numpy as np
 
 from cnnctl.data.layouts.base import Confidence, DataLayout, Targets
-from cnnctl.data.layouts.coco import CocoImage, draw_objects
 from cnnctl.data.layouts.sidecars import (
     SAMPLED_FILES,
     describe_left_out,
@@ -29,6 +28,7 @@ from cnnctl.data.samples import Array
 from cnnctl.data.sources import Columns, Source
 from cnnctl.data.sources.base import make_source
 from cnnctl.data.sources.boxes import make_box, make_box_source
+from cnnctl.data.sources.coco_masks import CocoImage, draw_objects
 from cnnctl.data.sources.drawn_masks import DrawnMasks, number_classes, read_image_size
 from cnnctl.data.sources.own_splits import keep_if_complete, parse_split
 from cnnctl.data.sources.paths import names_an_image

@@ -31,8 +31,8 @@ class Hints:
     classes: tuple[str, ...] = ()  # those of the training data, if this is other data
     run_order: str | None = None  # data.run_order
     is_held_out: bool = False  # whether this is data to score, and not to train on
-    is_guess: bool = False  # whether `init` asks, so that no job has said what the data is
-    masks_are_images: bool = False  # whether a run of 0.2.0 asks, which took all files in class folders
+    is_guess: bool = False  # `init` sets this, because no job has said yet what the data is.
+    masks_are_images: bool = False  # Runs of 0.2.0 set this, as they took masks in class folders for images.
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from cnnctl.data.limits import MAX_PIXELS
 from cnnctl.data.samples import Array
 from cnnctl.errors import InputError
 from cnnctl.tasks.annotations import Annotation, Labels
+from cnnctl.tasks.boxes import IGNORED_LABEL
 from cnnctl.tasks.labels import normalise_name
 from cnnctl.tasks.masks import IGNORED, BadMask, Mask, Masks, Reading
 
@@ -64,7 +65,7 @@ def number_classes(names: Iterable[str], origin: object) -> tuple[tuple[str, ...
     """
     legend, values = {BACKGROUND: 0}, {}
     for name in dict.fromkeys(names):
-        if name == "__ignore__":
+        if name == IGNORED_LABEL:
             values[name] = IGNORED
         elif name.strip("_").lower() == BACKGROUND:
             values[name] = 0

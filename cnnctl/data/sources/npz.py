@@ -21,11 +21,11 @@ from cnnctl.tasks.boxes import BoxSet, GivenBox, GivenBoxes
 from cnnctl.tasks.labels import MAX_CLASSES, decode_names, read_array_labels
 from cnnctl.tasks.masks import Mask, Masks, Reading
 
-BOX_COLUMNS = 5
+BOX_VALUES = 5  # A box has four coordinates and a class.
 
 
 @dataclass(frozen=True, eq=False)
-class Targets(Annotation):
+class TargetArray(Annotation):
     """One array of targets. The task decides whether it holds classes, numbers, masks or boxes."""
 
     origin: str
@@ -35,7 +35,7 @@ class Targets(Annotation):
     names: list[str] | None
 
     def guess_task(self) -> str:
-        if self.y.ndim == 3 and self.y.shape[2] == BOX_COLUMNS and "box" in self.key.lower():
+        if self.y.ndim == 3 and self.y.shape[2] == BOX_VALUES and "box" in self.key.lower():
             return "detection"
         if self.y.ndim > 2:
             return "segmentation"
@@ -67,7 +67,7 @@ class Targets(Annotation):
 
     def read_boxes(self) -> BoxSet:
         """A row is x0, y0, x1, y1 and a class. Rows with a negative class are padding."""
-        self._require(self.y.shape[2:] == (BOX_COLUMNS,), "boxes shaped (N,K,5), each x0, y0, x1, y1, class")
+        self._require(self.y.shape[2:] == (BOX_VALUES,), "boxes shaped (N,K,5), each x0, y0, x1, y1, class")
         rows, slots = np.nonzero(~(self.y[..., -1] < 0))
         boxes = self.y[rows, slots]
         labels = read_array_labels(boxes[:, -1], len(boxes), f"{self.origin} (its boxes)", self.names)
@@ -114,7 +114,7 @@ def read_npz(path: Path, columns: Columns) -> Source:
         raise InputError(f"{path}: {' and '.join(input_keys.values())} must hold equally many samples.")
     groups = _read_groups(path, arrays.get(columns.group or ""), columns.group, count)
     annotations = {
-        name: Targets(str(path), key, arrays[key], count, _read_names(path, arrays.get(class_keys[name])))
+        name: TargetArray(str(path), key, arrays[key], count, _read_names(path, arrays.get(class_keys[name])))
         for name, key in label_keys.items()
     }
     has_columns = _follows_choice(columns.inputs, input_keys) and _follows_choice(columns.labels, label_keys)

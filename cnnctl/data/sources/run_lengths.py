@@ -26,7 +26,7 @@ CLASS_WORDS = {"class", "classid", "label", "category", "type"}
 RUNS = re.compile(r"[0-9]+\s+[0-9]+(\s+[0-9]+\s+[0-9]+)*")
 EMPTY_CELLS = ("", "-1", "-", "nan", "NaN", "NA")
 SAMPLED_IMAGES = 12
-Objects = list[tuple[int, str]]  # the value and the run lengths of each object in an image
+ImageRuns = list[tuple[int, str]]  # the value and the run lengths of each object in an image
 
 
 def find_run_length_column(table: Table, columns: Columns) -> int | None:
@@ -60,7 +60,7 @@ def read_run_lengths(
         raise table.make_error(row, "the class is missing. Fill it in or remove the row.", classes)
     legend, values = number_classes(sorted(used), table.path)
 
-    objects, first_rows = dict[str, Objects](), dict[str, int]()
+    objects, first_rows = dict[str, ImageRuns](), dict[str, int]()
     for row, (path, name, cell) in enumerate(zip(table.list_cells(image_column), names, cells)):
         first_rows.setdefault(path, row)
         objects.setdefault(path, []).extend([(values[name], cell)] if cell else [])
@@ -86,7 +86,7 @@ def _find_class_column(table: Table, taken: set[int]) -> int | None:
     return found[0] if found else None
 
 
-def draw_runs(objects: Objects, size: tuple[int, int], order: str) -> Array:
+def draw_runs(objects: ImageRuns, size: tuple[int, int], order: str) -> Array:
     """Return the (H, W) values of a mask. Raise ValueError for runs that do not fit it."""
     flat = np.zeros(size[0] * size[1], np.uint8)
     for value, cell in objects:
@@ -102,7 +102,7 @@ def draw_runs(objects: Objects, size: tuple[int, int], order: str) -> Array:
     return np.ascontiguousarray(flat.reshape(size, order="F" if order == "columns" else "C"))
 
 
-def _infer_order(objects: Mapping[str, Objects]) -> str:
+def _infer_order(objects: Mapping[str, ImageRuns]) -> str:
     """Return "rows" if that clearly gives the better masks, and otherwise the usual "columns".
 
     In the wrong order, the objects in an oblong image fall apart into stripes, which have long outlines.
@@ -114,9 +114,8 @@ def _infer_order(objects: Mapping[str, Objects]) -> str:
     paths = [path for path, own in objects.items() if own]
     for path in paths[:: len(paths) // SAMPLED_IMAGES + 1]:
         with contextlib.suppress(Unreadable, ValueError, OverflowError):  # These are reported later.
-            image = np.atleast_3d(np.asarray(read_picture(path, True, None).pixels)).mean(
-                axis=2, dtype=np.float32
-            )
+            pixels = np.asarray(read_picture(path, pages=True, size=None).pixels)
+            image = np.atleast_3d(pixels).mean(axis=2, dtype=np.float32)
             for order in lengths:
                 mask = draw_runs(objects[path], image.shape, order)
                 for axis in (0, 1):

@@ -10,8 +10,8 @@ import numpy as np
 
 from cnnctl.data.samples import Array
 
-TOLERANCE = 50  # the estimate is rough, so chance need only predict one in so many of a row's repeats
-CATEGORY_REPEATS = 20  # a table whose average row occurs this often lists categories, whatever its columns
+TOLERANCE = 50  # The estimate is rough, so a row may repeat this many times as often as chance predicts.
+CATEGORY_REPEATS = 20  # If the average row occurs this often, the table holds only categories.
 
 
 def find_chance_repeats(rows: Array, counts: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Divides samples into folds of equal make-up, without parting a group."""
+"""Divides samples into stratified folds, and keeps each group in one fold."""
 
 from __future__ import annotations
 

@@ -26,7 +26,7 @@ class TrainedOn:
     """The samples that have trained some weights, in their own run and in the runs that it started from."""
 
     keys: Array = field(default_factory=lambda: np.empty(0, np.uint64))  # see `compute_content_keys`
-    names: frozenset[str] = frozenset()  # where only a run's split.csv tells; see `shorten_name`
+    names: frozenset[str] = frozenset()  # A run of 0.2.0 has only names. See `shorten_name`.
 
     def __bool__(self) -> bool:
         return bool(len(self.keys) or self.names)

@@ -21,13 +21,13 @@ from cnnctl.tasks.targets.base import Size
 
 SEARCH_VERSION = 2  # Increase this when the search for near-copies changes, because its results are cached.
 BLOCK_BYTES = 2**18  # of images that are described at a time, which keeps them in the processor's cache
-FEW_REPEATS = 0.01  # of a table's rows: so few may all count as copies, as that cannot move a score
+FEW_REPEATS = 0.01  # If a smaller share of a table's rows repeat, all repeats count as copies.
 # Roboflow names each augmented copy of cat.jpg like cat_jpg.rf.HASH.jpg.
 AUGMENTED_COPY = re.compile(r"\.rf\.[0-9A-Za-z]{16,}\.\w+\Z")
 
 
 class Relations:
-    """The samples of several sources, numbered through in order.
+    """Relates the samples of several sources, which are numbered consecutively.
 
     `copies` and `near_copies` have a row of labels for each sample: one for each of its images, or one for a
     row of a table. Two samples that share a label are related.

@@ -22,7 +22,7 @@ from cnnctl.data.split.stratified import draw_validation, find_oversized
 from cnnctl.errors import InputError
 from cnnctl.tasks import Task
 
-USUAL_FRACTION = 0.1  # bounds the sets of near-copies where no split is drawn
+USUAL_FRACTION = 0.1  # If no fraction is drawn, this one limits the size of the sets of near-copies.
 
 
 class NearCopy(NamedTuple):
@@ -233,7 +233,7 @@ class _Splitter:
 
 
 def choose_strata(samples: Samples, tasks: Mapping[str, Task]) -> Indices:
-    """Give the kinds of sample that validation must hold in proportion, by the output with the most."""
+    """Return each sample's stratum. Of several outputs, the one with the most strata decides."""
     return max(
         (task.choose_strata(samples.targets[name])[samples.rows] for name, task in tasks.items()), key=np.max
     )

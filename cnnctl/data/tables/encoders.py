@@ -42,7 +42,7 @@ class NumberEncoder(BaseModel):
 
     @property
     def scaled(self) -> list[bool]:
-        """For each feature, whether it is divided by its standard deviation. Flags and waves are not."""
+        """For each feature, whether it is divided by its standard deviation. Flags and sines are not."""
         return [True] + [False] * self.flags_gaps
 
     def fit(self, values: Array, words: Words) -> Self:

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 SAMPLED_CELLS = 4096  # that decide what a column holds
 FEW_CATEGORIES = 20  # A column with so few distinct cells is never an identifier.
-FEW_SLIPS, SLIP_SHARE = 2, 0.05  # So few words among numbers are mistakes, and not categories.
+FEW_TYPOS, TYPO_SHARE = 2, 0.05  # Up to this many words among numbers are mistakes, and not categories.
 ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|index|idx|row|no)\.?)|.*[a-z]I[dD]|Unnamed: 0")
 SUMMARY = re.compile(r"((grand |sub)?totals?|sum|summe|gesamt|average|mean):?", re.IGNORECASE)
 
@@ -126,7 +126,7 @@ def _hash_words(table: Table, at: int, words: dict[float, str]) -> Array:
 
 
 def _infer_kind(column: Column) -> type[NumberEncoder | CategoryEncoder] | None:
-    """Go by most of the filled cells, so that a slip among numbers is refused and not made a category."""
+    """Go by most of the filled cells, so that a typo among numbers is refused and not made a category."""
     if column.is_numeric:
         return None if np.isnan(column.numbers).all() and column.is_in(NUMERIC_GAPS).all() else NumberEncoder
     (filled,) = np.nonzero(~column.is_in(NUMERIC_GAPS))
@@ -138,10 +138,10 @@ def _infer_kind(column: Column) -> type[NumberEncoder | CategoryEncoder] | None:
     (words,) = np.nonzero(~sample.match(NUMBER_LIKE))
     if len(words) > len(sample) / 2:
         return CategoryEncoder
-    if len(words) <= max(FEW_SLIPS, SLIP_SHARE * len(sample)):
+    if len(words) <= max(FEW_TYPOS, TYPO_SHARE * len(sample)):
         return NumberEncoder
     # Words are common here. They are either codes among numeric codes, or a mark such as "unknown".
-    are_codes = _count_distinct(sample) <= FEW_CATEGORIES or _count_distinct(sample.take(words)) > FEW_SLIPS
+    are_codes = _count_distinct(sample) <= FEW_CATEGORIES or _count_distinct(sample.take(words)) > FEW_TYPOS
     return CategoryEncoder if are_codes else NumberEncoder
 
 
