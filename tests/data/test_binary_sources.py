@@ -101,7 +101,7 @@ def test_cifar_batches_are_read_as_a_file_or_a_folder(read, tmp_path, files):
         ({"images": idx(X), "labels": idx(Y[:5])}, "6 samples need"),
         ({"images": idx(X)[:-1]}, "cut short"),
         ({"images": idx(X) + b"\0"}, "more than"),
-        ({"images": struct.pack(">4I", 0x803, 2**31, 2**31, 28)}, "bytes of memory"),
+        ({"images": struct.pack(">4I", 0x803, 2**31, 2**31, 28)}, "GiB of memory"),
         ({"a.tar.gz": gzip.compress(b"photos/")}, "unpack"),
         ({"a.pkl": b"\x80\x04"}, "not a kind of data"),
         ({"a.bin": cifar(Y)[:-1]}, "not a CIFAR batch"),

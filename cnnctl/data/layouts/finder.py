@@ -61,6 +61,9 @@ class ImageFinder:
         split = self.find_split(listing.with_name("_") if is_sidecar else listing)
         if split == "train" and self._has_non_test_images:  # Test images may have the same numbers.
             found = [(own, file) for own, file in found if own.split != "test"]
+        # A file of labels in a split's folder never means an image in another split's folder.
+        if found and (home := self._find_home_split(folder)):
+            found = [(own, file) for own, file in found if own.split in (home, None)]
         if len(found) > 1:
             ranks = [_rank(own, file, parts, name, str(listing), split, is_mask) for own, file in found]
             best = max(ranks)
@@ -77,6 +80,15 @@ class ImageFinder:
             folder = listing.parent.relative_to(root).parts
             self._splits[listing] = find_split([listing.stem]) or find_folder_split(folder)
         return self._splits[listing]
+
+    def _find_home_split(self, folder: str) -> str | None:
+        """Return the split that a folder of labels is in, provided that this split has images of its own."""
+        own = self._by_prefix.get(folder + os.sep)
+        return own.split if own and own.split in self._splits_with_images else None
+
+    @cached_property
+    def _splits_with_images(self) -> set[str | None]:
+        return {folder.split for folder in self._folders if folder.has_images}
 
     def _find_parallel(self, stem: str, folder: str) -> list[tuple[Folder, str]]:
         """Return the namesakes in a folder of labels, or else in those whose paths differ by one name.

@@ -67,7 +67,7 @@ def infer_features(
     ids = [at for at, each in encoders.items() if each.kind == "number" and _numbers_the_rows(table, at)]
     if not is_chosen and len(ids) < len(encoders):
         for at in ids:
-            left_out[encoders.pop(at).name] = "is an id, which may give the answer away in these rows only"
+            left_out[encoders.pop(at).name] = "is an id, which says nothing about new rows"
     if left_out and (is_chosen or not encoders):
         name, reason = next(iter(left_out.items()))
         raise InputError(

@@ -316,3 +316,14 @@ def test_a_cell_of_objects_marks_its_crowds(save):
     objects = {"bbox": [[0, 0, 5, 5], [5, 5, 9, 9]], "category": NAMES, "iscrowd": [False, True]}
     save({"metadata.jsonl": json.dumps({"file_name": "images/a.png", "objects": objects})})
     assert load().train.y[0].roles.tolist() == [Role.ordinary, Role.crowd]
+
+
+def test_a_missing_image_is_not_replaced_by_its_namesake_in_another_split(write):
+    (text,) = make_coco().values()
+    for split in ("train", "valid"):
+        write(f"lab/{split}/_annotations.coco.json", text)
+        for name in OBJECTS:
+            write(f"lab/{split}/{name}.png")
+    Path("lab/valid/b.png").unlink()
+    with pytest.raises(InputError, match=r"valid._annotations.coco.json: cannot find the image 'b.png'"):
+        load("lab")
