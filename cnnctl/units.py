@@ -1,7 +1,8 @@
-"""Formats amounts of memory, and lists of names, for messages."""
+"""Formats amounts of memory, durations and lists of names for messages."""
 
 from __future__ import annotations
 
+import datetime
 from collections.abc import Callable, Sequence
 
 UNITS = {"GiB": 2**30, "MiB": 2**20, "KiB": 2**10}
@@ -22,3 +23,7 @@ def format_bytes(nbytes: int, rounding: Callable[[float], int] = round) -> str:
 def join_names(names: Sequence[str], most: int = 4) -> str:
     """List the first few names, and count the others."""
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def format_duration(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds < 60 else str(datetime.timedelta(seconds=round(seconds)))

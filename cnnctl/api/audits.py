@@ -12,7 +12,7 @@ import numpy as np
 
 from cnnctl.api.arguments import JobLike, Overrides, PathLike, as_job
 from cnnctl.api.recipes import ACCURATE_WEIGHTS
-from cnnctl.auditing.features import LEAST_SIDE, FeatureExtractor, Size, choose_size
+from cnnctl.auditing.features import LEAST_SIDE, PretrainedExtractor, Size, choose_size
 from cnnctl.auditing.findings import AllSamples, DoubtfulLabel, Finding, Outlier
 from cnnctl.data import Data
 from cnnctl.errors import InputError
@@ -74,7 +74,7 @@ def audit(
     job, watcher = as_job(job, overrides), watcher or Watcher()
     weights = os.fspath(weights or ACCURATE_WEIGHTS)
     data = _load_images(job, watcher)
-    extractor, samples = FeatureExtractor(job, weights, watcher), AllSamples(data)
+    extractor, samples = PretrainedExtractor(job, weights, watcher), AllSamples(data)
     size = _choose_backbone_size(data, watcher)
     backbone = f"{weights} at {size[0]}x{size[1]}"
     watcher.note(f"Auditing {len(samples):,} images, with the features of {backbone}.")

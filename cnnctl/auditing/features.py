@@ -47,7 +47,7 @@ def choose_size(height: float, width: float) -> Size:
     return max(1, round(height * factor)) * STRIDE, max(1, round(width * factor)) * STRIDE
 
 
-class FeatureExtractor:
+class PretrainedExtractor:
     """A network with timm's weights, which runs on the job's device. It has never seen the job's labels."""
 
     def __init__(self, job: Job, weights: str, watcher: Watcher) -> None:

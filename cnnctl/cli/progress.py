@@ -9,11 +9,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
-from cnnctl.cli.text import escape_controls, format_duration, say
+from cnnctl.cli.text import escape_controls, say
 from cnnctl.cli.views import describe_job, format_headline
 from cnnctl.tasks.scoring import format_metric
 from cnnctl.training.summary import JobSummary
 from cnnctl.training.watcher import EpochMetrics, Status, Watcher
+from cnnctl.units import format_duration
 
 LINE_SECONDS = 10  # A log gets a line of progress this often.
 EPOCHS_ALL_SHOWN = 30

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import datetime
 import json
 from collections.abc import Iterable, Sequence
 from typing import TextIO
@@ -55,10 +54,6 @@ def format_count(count: int, noun: str) -> str:
 
 def format_percent(share: float | None) -> str:
     return "-" if share is None else f"{share:.2%}"
-
-
-def format_duration(seconds: float) -> str:
-    return f"{seconds:.1f} s" if seconds < 60 else str(datetime.timedelta(seconds=round(seconds)))
 
 
 def format_estimate(seconds: float) -> str:

@@ -8,35 +8,18 @@ from typing import Any
 from cnnctl.installation import needs_extra
 from cnnctl.training.storage.folder import RunFolder
 from cnnctl.training.summary import JobSummary
-from cnnctl.training.watcher import EpochMetrics, Status, Watcher
+from cnnctl.training.watcher import EpochMetrics, ForwardingWatcher, Watcher
 
 
-class Events(Watcher):
+class Events(ForwardingWatcher):
     """A watcher that logs each epoch's metrics, and passes every call on to `inner`."""
 
     def __init__(self, inner: Watcher) -> None:
         with needs_extra("tensorboard", "--tensorboard"):
             from tensorboardX import SummaryWriter
-        self._inner, self._open = inner, SummaryWriter
+        super().__init__(inner)
+        self._open = SummaryWriter
         self._writer: Any = None
-
-    def note(self, text: str) -> None:
-        self._inner.note(text)
-
-    def downloaded(self, name: str, done: int, total: int) -> None:
-        self._inner.downloaded(name, done, total)
-
-    def decoded(self, done: int, total: int) -> None:
-        self._inner.decoded(done, total)
-
-    def cached(self, done: int, total: int) -> None:
-        self._inner.cached(done, total)
-
-    def searched(self, done: int, total: int) -> None:
-        self._inner.searched(done, total)
-
-    def stepped(self, status: Status) -> None:
-        self._inner.stepped(status)
 
     def started(self, summary: JobSummary, folder: Path) -> None:
         """A resumed run rewrites its events from metrics.jsonl, so that no epoch appears twice."""
@@ -45,11 +28,11 @@ class Events(Watcher):
         self._writer = self._open(str(folder / "tensorboard"), flush_secs=5)
         for metrics in RunFolder(folder).read_history():
             self._add(metrics)
-        self._inner.started(summary, folder)
+        super().started(summary, folder)
 
     def epoch_ended(self, metrics: EpochMetrics, best: bool) -> None:
         self._add(metrics)
-        self._inner.epoch_ended(metrics, best)
+        super().epoch_ended(metrics, best)
 
     def close(self) -> None:
         if self._writer:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import datetime
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,6 +13,7 @@ from cnnctl.tasks.scoring import Batch, format_metric, format_number, is_share
 from cnnctl.training.run import Run
 from cnnctl.training.storage.folder import RunFolder
 from cnnctl.training.summary import JobSummary
+from cnnctl.units import format_duration
 
 
 def render(run: Run, job: Job, data: Data, summary: JobSummary, outputs: Iterable[Batch]) -> bytes:
@@ -54,14 +54,10 @@ def render_template(template: str, /, **values: Any) -> bytes:
     environment = jinja2.Environment(
         loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
-    environment.filters |= {"percent": _format_percent, "count": "{:,}".format, "duration": _format_duration}
+    environment.filters |= {"percent": _format_percent, "count": "{:,}".format, "duration": format_duration}
     page = environment.get_template(template).render(values)
     return page.encode(errors="backslashreplace")  # A file's name may not be valid Unicode.
 
 
 def _format_percent(share: float | None) -> str:
     return "-" if share is None else f"{share:.1%}"
-
-
-def _format_duration(seconds: float) -> str:
-    return f"{seconds:.1f} s" if seconds < 60 else str(datetime.timedelta(seconds=round(seconds)))

@@ -30,7 +30,7 @@ class Dot(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Scatter:
+class TrialPlot:
     """The trials' scores over one quantity. Positions are percentages of the plot, from its top left."""
 
     ticks: Ticks
@@ -84,19 +84,19 @@ def render_sweep(sweep: Sweep, job: Job) -> bytes:
     )
 
 
-def _plot_history(trials: Sequence[Trial], scores: ScoreAxis) -> Scatter:
+def _plot_history(trials: Sequence[Trial], scores: ScoreAxis) -> TrialPlot:
     axis = Axis.around(0, trials[-1].number, finest=1)
     ticks = [(axis.place(tick), f"{tick:,.0f}") for tick in axis.ticks]
-    return Scatter(ticks, scores.make_dots(trials, [axis.place(trial.number) for trial in trials]))
+    return TrialPlot(ticks, scores.make_dots(trials, [axis.place(trial.number) for trial in trials]))
 
 
 def _plot_setting(
     key: str, values: Range | tuple[Any, ...], trials: Sequence[Trial], scores: ScoreAxis
-) -> Scatter:
+) -> TrialPlot:
     tried = [trial.settings[key] for trial in trials]
     if isinstance(values, Range):
         ticks, positions = _place_logarithms(values, tried) if values.log else _place_numbers(values, tried)
-        return Scatter(ticks, scores.make_dots(trials, positions))
+        return TrialPlot(ticks, scores.make_dots(trials, positions))
 
     used = {*map(format_choice, tried)}
     choices = {format_choice(each): format_value(each) for each in values if format_choice(each) in used}
@@ -104,9 +104,9 @@ def _plot_setting(
     dots = scores.make_dots(trials, [centres[format_choice(value)] for value in tried])
     names = list(choices.values())
     if len(names) * (max(map(len, names)) + 1) <= 40:  # So many characters fit under a narrow plot.
-        return Scatter(list(zip(centres.values(), names)), dots)
+        return TrialPlot(list(zip(centres.values(), names)), dots)
     numbered = [(x, str(number)) for number, x in enumerate(centres.values(), 1)]
-    return Scatter(numbered[:: math.ceil(len(names) / 12)], dots, names)
+    return TrialPlot(numbered[:: math.ceil(len(names) / 12)], dots, names)
 
 
 def _place_numbers(values: Range, tried: Sequence[float]) -> tuple[Ticks, list[float]]:

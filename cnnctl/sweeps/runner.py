@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,37 +27,13 @@ from cnnctl.training.step.program import Step
 from cnnctl.training.step.trainer import Trainer
 from cnnctl.training.storage.checkpoint import Arrays, Progress, read_checkpoint
 from cnnctl.training.storage.folder import RunFolder
-from cnnctl.training.storage.saver import LazyCheckpoint, Saver
+from cnnctl.training.storage.saver import DeferredSaver
 from cnnctl.training.strategy import Strategy
 from cnnctl.training.summary import summarise_job
 
 
-class DeferredSaver(Saver):
-    """Keeps a run's checkpoints and metrics in memory. Few trials are ever the best, and so worth writing."""
-
-    def __init__(self, folder: RunFolder) -> None:
-        super().__init__(folder)
-        self._metrics: list[Mapping[str, object]] = []
-        self._last: LazyCheckpoint | None = None
-        self._best: LazyCheckpoint | None = None
-
-    def save(
-        self,
-        last: LazyCheckpoint,
-        metrics: Sequence[Mapping[str, object]] = (),
-        best: LazyCheckpoint | None = None,
-    ) -> None:
-        self._last, self._best = last, best or self._best
-        self._metrics += metrics
-
-    def write(self) -> None:
-        assert self._last is not None
-        with Saver(self.folder) as saver:
-            saver.save(self._last, self._metrics, self._best)
-
-
 class TrialRunner:
-    """Making one loads the data and traces the reference job, so that their mistakes show at once."""
+    """Its constructor loads the data and traces the reference job, so that their mistakes show at once."""
 
     def __init__(self, space: SearchSpace, watcher: SweepWatcher) -> None:
         self._space, self._watcher, self._folds = space, watcher, space.spec.folds
@@ -108,7 +84,8 @@ class TrialRunner:
                 return job, conclude_run(run, loaded.step, loaded.plans, progress, reporter, loaded)
         self._steps.clear()
         if not run.report.exists():
-            self._watcher.note("Training the job itself, with the best settings and its own split.")
+            what = "the best settings" if settings else "the job itself"
+            self._watcher.note(f"Training {what} once more, on the job's own split.")
         return job, run_job(job, run.path, True, self._watcher, reporter, Strategy())
 
     def _cross_validate(self, job: Job, folds: int, folder: SweepFolder, tally: Tally) -> None:

@@ -7,14 +7,15 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from cnnctl.training.summary import JobSummary
-from cnnctl.training.watcher import EpochMetrics, Status, Watcher
+from cnnctl.training.watcher import EpochMetrics, ForwardingWatcher, Watcher
 
 
-class SweepWatcher(Watcher):
+class SweepWatcher(ForwardingWatcher):
     """The user's watcher hears each note once, the start of the first trial alone, and no epochs."""
 
-    def __init__(self, watcher: Watcher) -> None:
-        self._watcher, self._has_started = watcher, False
+    def __init__(self, inner: Watcher) -> None:
+        super().__init__(inner)
+        self._has_started = False
         self._notes: set[str] = set()
         self._end_epoch: Callable[[EpochMetrics, bool], None] | None = None
 
@@ -29,28 +30,13 @@ class SweepWatcher(Watcher):
     def note(self, text: str) -> None:
         if text not in self._notes:
             self._notes.add(text)
-            self._watcher.note(text)
+            super().note(text)
 
     def started(self, summary: JobSummary, folder: Path) -> None:
         if not self._has_started:
             self._has_started = True
-            self._watcher.started(summary, folder)
+            super().started(summary, folder)
 
     def epoch_ended(self, metrics: EpochMetrics, best: bool) -> None:
         if self._end_epoch:
             self._end_epoch(metrics, best)
-
-    def downloaded(self, name: str, done: int, total: int) -> None:
-        self._watcher.downloaded(name, done, total)
-
-    def decoded(self, done: int, total: int) -> None:
-        self._watcher.decoded(done, total)
-
-    def searched(self, done: int, total: int) -> None:
-        self._watcher.searched(done, total)
-
-    def cached(self, done: int, total: int) -> None:
-        self._watcher.cached(done, total)
-
-    def stepped(self, status: Status) -> None:
-        self._watcher.stepped(status)

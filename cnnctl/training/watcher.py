@@ -47,3 +47,34 @@ class Watcher:
 
     def epoch_ended(self, metrics: EpochMetrics, best: bool) -> None:
         """Called when an epoch has been validated."""
+
+
+class ForwardingWatcher(Watcher):
+    """Passes every call on to another watcher. A subclass overrides those that it wants to see or change."""
+
+    def __init__(self, inner: Watcher) -> None:
+        self._inner = inner
+
+    def note(self, text: str) -> None:
+        self._inner.note(text)
+
+    def downloaded(self, name: str, done: int, total: int) -> None:
+        self._inner.downloaded(name, done, total)
+
+    def decoded(self, done: int, total: int) -> None:
+        self._inner.decoded(done, total)
+
+    def searched(self, done: int, total: int) -> None:
+        self._inner.searched(done, total)
+
+    def started(self, summary: JobSummary, folder: Path) -> None:
+        self._inner.started(summary, folder)
+
+    def cached(self, done: int, total: int) -> None:
+        self._inner.cached(done, total)
+
+    def stepped(self, status: Status) -> None:
+        self._inner.stepped(status)
+
+    def epoch_ended(self, metrics: EpochMetrics, best: bool) -> None:
+        self._inner.epoch_ended(metrics, best)

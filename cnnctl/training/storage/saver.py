@@ -53,7 +53,7 @@ class Saver:
         with self._lock:
             if self._pending is None:
                 self._pending = PendingSave(last)
-                self._writes.append(self._thread.submit(self._write))
+                self._schedule_write()
             self._pending.last, self._pending.best = last, best or self._pending.best
             self._pending.lines += lines
 
@@ -67,6 +67,9 @@ class Saver:
         while self._writes and self._writes[0].done():
             self._writes.popleft().result()
 
+    def _schedule_write(self) -> None:
+        self._writes.append(self._thread.submit(self._write))
+
     def _write(self) -> None:
         with self._lock:
             pending, self._pending = self._pending, None
@@ -75,6 +78,16 @@ class Saver:
             self._failed = True
             _write_in_order(self.folder, pending)
             self._failed = False
+
+
+class DeferredSaver(Saver):
+    """Keeps a run in memory until `write` is called. Few of a sweep's trials are ever worth writing."""
+
+    def write(self) -> None:
+        self._write()
+
+    def _schedule_write(self) -> None:
+        """Nothing is written in the background."""
 
 
 def _write_in_order(folder: RunFolder, pending: PendingSave) -> None:
