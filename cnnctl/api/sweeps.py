@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from pathlib import Path
 
 from cnnctl.api.arguments import JobLike, Overrides, PathLike, as_document, as_settings
@@ -37,9 +38,10 @@ def sweep(
 
 
 def _refuse_idle_overrides(document: JobDocument, overrides: list[str]) -> None:
-    """Every trial would replace the value of an override whose key the sweep varies."""
+    """Every trial would replace the value of an override whose key, or whose section, the sweep varies."""
     section = document.settings.get("sweep")
     space = section.get("space") if isinstance(section, dict) else None
-    for key in (override.partition("=")[0].strip() for override in overrides):
-        if isinstance(space, dict) and space.get(key) is not None:
+    varied = [key for key, values in space.items() if values is not None] if isinstance(space, dict) else []
+    for override, key in itertools.product(overrides, varied):
+        if f"{override.partition('=')[0].strip()}.".startswith(f"{key}."):
             raise InputError(f"the sweep varies {key}. To fix its value, also give sweep.space.{key}=null.")

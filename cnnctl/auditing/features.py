@@ -30,7 +30,7 @@ from cnnctl.tasks import Classification
 from cnnctl.training.embedding import Embedder
 from cnnctl.training.pretrained import IMAGENET, get_expected_input, match_weights, read_pretrained
 from cnnctl.training.step.tracing import trace_network
-from cnnctl.training.storage.checkpoint import Arrays, Weights
+from cnnctl.training.storage.checkpoint import Arrays, Weights, hash_tensors
 from cnnctl.training.watcher import Watcher
 
 VERSION = 1  # Increase this when the same pixels would give different features.
@@ -114,9 +114,7 @@ class PretrainedExtractor:
     def _locate_cache(self, size: Size) -> Path:
         job, expected = self._job, self._expected
         settings = (VERSION, job.data.train, job.model.zoo, job.precision, size, expected.mean, expected.std)
-        key = hashlib.sha256(repr(settings).encode())
-        for name in sorted(self._tensors):
-            key.update(np.ascontiguousarray(self._tensors[name]).data)
+        key = hashlib.sha256(repr((settings, hash_tensors(self._tensors))).encode())
         return get_cache_folder("features") / f"{key.hexdigest()[:32]}.npz"
 
 

@@ -22,6 +22,7 @@ class SweepFolder:
         self.path = path
         self.journal = path / "trials.journal"
         self.best_job = path / "best.yaml"
+        self.previous_job = path / "previous-best.yaml"
         self.best_run = path / "best"  # It is a link to the winner's run.
         self.split = path / "split.csv"
         self.report = path / "report.html"
@@ -31,8 +32,8 @@ class SweepFolder:
         """Refuse to write over the user's files, or over a sweep that is not being resumed."""
         if self.path.is_file():
             raise InputError(f"{self.path} is a file. Give --out a folder.")
-        files = (self.best_job, self.best_run, self.split, self.report, *self.path.glob("trial-*"))
-        taken = [path for path in files if path.exists()]
+        files = (self.best_job, self.previous_job, self.best_run, self.split, self.report)
+        taken = [path for path in (*files, *self.path.glob("trial-*")) if path.exists()]
         if taken and not self.journal.exists():
             raise InputError(f"a sweep in {self.path} would overwrite {taken[0]}. Choose another --out.")
         if self.journal.exists() and not resume:

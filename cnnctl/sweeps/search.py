@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from cnnctl.data import Data, audit
+from cnnctl.data import audit
 from cnnctl.errors import InputError, RunError
 from cnnctl.job import Job, dump_job
 from cnnctl.job.loader import JobDocument
@@ -19,10 +19,12 @@ from cnnctl.sweeps.results import Sweep, Trial, format_value
 from cnnctl.sweeps.runner import TrialRunner
 from cnnctl.sweeps.space import SearchSpace
 from cnnctl.sweeps.study import SharedStudy, silence_optuna
+from cnnctl.sweeps.trial_data import TrialData
 from cnnctl.sweeps.watchers import SweepWatcher
 from cnnctl.tasks.scoring import format_metric
 from cnnctl.training.run import Reporter
 from cnnctl.training.signals import Interrupted
+from cnnctl.training.storage.checkpoint import hash_tensors
 from cnnctl.training.storage.files import explain_write_errors, write_file
 from cnnctl.training.storage.folder import create_numbered_folder
 from cnnctl.training.watcher import Watcher
@@ -57,7 +59,7 @@ def run_sweep(
         with silence_optuna():
             with folder.lock, explain_write_errors(folder.journal):
                 folder.require_free(resume)
-                study = SharedStudy(folder, space, _describe_sweep(space, runner.data.reference))
+                study = SharedStudy(folder, space, _describe_sweep(space, runner.data))
             _run_trials(study, runner, space, folder, watcher)
             with folder.lock:
                 return _conclude(study, runner, space, folder, run_reporter, sweep_reporter)
@@ -65,16 +67,17 @@ def run_sweep(
         raise Interrupted(stop.cause, folder.path) from None
 
 
-def _describe_sweep(space: SearchSpace, data: Data) -> dict[str, Any]:
+def _describe_sweep(space: SearchSpace, data: TrialData) -> dict[str, Any]:
     """Return everything that decides a trial's score, as plain values."""
     job = space.reference
     settings = job.model_dump(mode="json", by_alias=True, exclude=LOCAL_SETTINGS)
-    if isinstance(job.model.weights, Path):
-        settings["model"]["weights"] = job.model.weights.name  # Machines may mount it in different places.
+    if weights := data.read_weights(job):  # Machines may mount them in different places.
+        settings["model"]["weights"] = f"the weights with digest {hash_tensors(weights.tensors)[:16]}"
     settings["plugins"] = {path.name: get_allowed_plugins()[path.name].digest for path in job.plugins}
     ranges = {key: dict(each) if isinstance(each, Range) else each for key, each in space.spec.space.items()}
     sweep = {"sweep": {"folds": space.spec.folds, "space": ranges}}
-    return dict(json.loads(format_choice({**sweep, **settings, "the data's digest": data.fingerprint})))
+    settings["the data's digest"] = data.reference.fingerprint
+    return dict(json.loads(format_choice(sweep | settings)))
 
 
 def _run_trials(
@@ -86,7 +89,7 @@ def _run_trials(
 
     if space.spec.space and (done := len(study.list_trials())):
         watcher.note(f"Resuming after {done:,} of {max(done, space.trials):,} trials.")
-    with contextlib.closing(study.claim_trials()) as claimed:
+    with contextlib.closing(study.claim_trials(watcher.note)) as claimed:
         for running in claimed:
             trial = runner.run(running, folder, is_best)
             study.finish(running, trial)
@@ -121,9 +124,9 @@ def _conclude(
     run_folder = folder.locate_run(best.number)
     job, run = runner.conclude(study.get_settings(best), run_folder, folder.split, run_reporter)
     header = f"# The job of trial {best.number}, the best of its sweep.\n".encode()
-    # If the winner is still the same, the file stays, because the user may have edited it.
+    # The user may have edited the file. So it stays if the winner is the same, and is otherwise set aside.
     if not folder.best_job.exists() or not folder.best_job.read_bytes().startswith(header):
-        write_file(folder.best_job, header + dump_job(job).encode())
+        write_file(folder.best_job, header + dump_job(job).encode(), keep_old_as=folder.previous_job)
     folder.link_best(run_folder)
     sweep = Sweep(folder.path, best, run, trials, study.measure_importances(), space.spec)
     write_file(folder.report, sweep_reporter(sweep, job))

@@ -23,9 +23,12 @@ from cnnctl.job.editing import is_dotted_key, set_key
 from cnnctl.job.loader import JobDocument
 from cnnctl.job.sweep import Range, SweepSpec, format_choice
 from cnnctl.spec import Spec
+from cnnctl.tasks import Segmentation
 
 Settings = Mapping[str, Any]  # These are values of a job, by dotted key.
 Params = Mapping[str, Any]  # These are settings as Optuna stores them, with each choice as JSON.
+# These keys of a task decide what the right answers are.
+TARGET_KEYS = {"type", "ignore", "soft_edges", "other_classes", "separators"}
 
 
 class _SweepSection(Spec):
@@ -33,7 +36,7 @@ class _SweepSection(Spec):
 
 
 class SearchSpace:
-    """Making one tries every choice and every bound in the job, so that a mistake shows before any trial."""
+    """Its constructor tries every choice and every bound, so that a mistake shows before any trial."""
 
     def __init__(self, document: JobDocument) -> None:
         self._document = document
@@ -113,10 +116,12 @@ class SearchSpace:
         data = job.data
         has_own_validation = not isinstance(data.val, float) and not self.spec.folds
         source = None if has_own_validation else (data.train, data.layout, data.split, data.split_seed)
+        targets = {name: (h.task.model_dump(include=TARGET_KEYS), h.label) for name, h in job.heads.items()}
         return {
             "the validation samples": (data.val, data.group, source),
             "the test samples": data.test,
-            "the targets": (data.masks, {name: (h.task.type, h.label) for name, h in job.heads.items()}),
+            "the targets": (data.masks, targets),
+            "the size at which masks are scored": find_scored_mask_size(job, data.size),
             "the metric": job.monitor,
         }
 
@@ -133,6 +138,16 @@ class SearchSpace:
 
     def _make_error(self, key: str, problem: str) -> InputError:
         return InputError(f"{self._locations[key]}: sweep.space.{key:.80}: {problem}")
+
+
+def find_scored_mask_size(job: Job, size: tuple[int, int] | None) -> tuple[int, int] | str | None:
+    """Masks are scored at the network's input `size`, where coarser ones lose their hardest pixels.
+
+    Patches keep each mask's own size. A job without masks gives None.
+    """
+    if not any(isinstance(head.task, Segmentation) for head in job.heads.values()):
+        return None
+    return "their own" if job.data.resize == "patch" else size
 
 
 def _read_section(document: JobDocument) -> SweepSpec:

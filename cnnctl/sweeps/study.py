@@ -11,7 +11,7 @@ import contextlib
 import json
 import math
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
@@ -112,7 +112,7 @@ class SharedStudy:
             listed = "; ".join(differences[:10])
             raise InputError(f"cannot resume {folder.path}: {listed}. Undo that, or choose another --out.")
 
-    def claim_trials(self) -> Generator[RunningTrial]:
+    def claim_trials(self, note: Callable[[str], None]) -> Generator[RunningTrial]:
         """Yield trials until all are finished. At the end this waits for those of other processes."""
         while True:
             with self._folder.lock:
@@ -120,6 +120,7 @@ class SharedStudy:
                 if not claimed and not self._list_running():
                     return
             if not claimed:
+                note("Waiting for the trials that other processes are running.")
                 time.sleep(POLL_SECONDS)
                 continue
             frozen, lock = claimed

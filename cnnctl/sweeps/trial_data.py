@@ -15,7 +15,7 @@ from cnnctl.errors import InputError
 from cnnctl.job import Job
 from cnnctl.layers import walk_layers
 from cnnctl.sweeps.recent import RecentItems
-from cnnctl.sweeps.space import SearchSpace
+from cnnctl.sweeps.space import SearchSpace, find_scored_mask_size
 from cnnctl.training.preparation import load_job_data
 from cnnctl.training.pretrained import get_expected_input, read_pretrained
 from cnnctl.training.splits import read_trained_on
@@ -28,7 +28,7 @@ KEPT_VARIANTS = 4  # The weights, the data and the compiled steps of this many d
 
 
 class TrialData:
-    """Making one reads all first weights that the space names, and the data of its reference job."""
+    """Its constructor reads all first weights that the space names, and the data of its reference job."""
 
     def __init__(self, space: SearchSpace, watcher: Watcher) -> None:
         self._watcher, job = watcher, space.reference
@@ -58,6 +58,7 @@ class TrialData:
         follow the sweep's split, which is written to `split_file`.
         """
         data = self._load(job)
+        self._require_same_mask_size(job, data)
         own, common = _flag_validation(data), _flag_validation(self.reference)
         if not isinstance(job.data.val, float) or np.array_equal(own, common):
             return job, data
@@ -69,7 +70,15 @@ class TrialData:
     def load_fold(self, job: Job, fold: int) -> tuple[Job, Data]:
         """Return the job and the data of one fold. Its statistics and encoders come from its own training."""
         job = _change_data(job, val=1 / len(self._folds), test=None, split=None)
-        return job, self._load(job, fold)
+        data = self._load(job, fold)
+        self._require_same_mask_size(job, data)
+        return job, data
+
+    def _require_same_mask_size(self, job: Job, data: Data) -> None:
+        """Without a data.size, each backbone's weights choose their own."""
+        own, common = (find_scored_mask_size(job, each.preprocessing.size) for each in (data, self.reference))
+        if own != common:
+            raise InputError("its masks would be scored at another size than the others'. Set data.size.")
 
     def _load(self, job: Job, fold: int | None = None) -> Data:
         weights = self.read_weights(job)

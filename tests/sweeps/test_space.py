@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 from optuna.distributions import FloatDistribution, IntDistribution
 
+from cnnctl import InputError
+from cnnctl.installation import find_bundled
 from cnnctl.job import dump_job, load_job
 from cnnctl.job.loader import JobDocument
 from cnnctl.sweeps.space import SearchSpace
@@ -55,3 +57,24 @@ def test_the_first_trial_takes_the_job_s_defaults(job):
 
 def test_a_run_does_not_record_the_sweep(job):
     assert dump_job(load_job(job, ["sweep.folds=3"])) == dump_job(load_job(job))
+
+
+def test_an_override_inside_a_section_that_varies_is_refused(job, cli):
+    status, _, error = cli("sweep", job, "sweep.space.optimizer=[sgd, adamw]", "optimizer.lr=0.5")
+    assert status == 2 and "the sweep varies optimizer." in error
+
+
+@pytest.mark.parametrize(
+    ("space", "message"),
+    [
+        ("data.size=[16, 32]", "changes the size at which masks are scored"),
+        ("data.resize=[stretch, patch]", "changes the size at which masks are scored"),
+        ("task.ignore=[null, 255]", "changes the targets"),
+    ],
+)
+def test_a_segmenter_s_trials_score_the_same_pixels(space, message):
+    job, size = find_bundled("jobs") / "segmentation.yaml", "data.size=16"
+    with pytest.raises(InputError, match=message):
+        SearchSpace(JobDocument.read(job, [size, f"sweep.space.{space}"]))
+    patches = [size, "data.resize=patch", "sweep.space.data.size=[16, 32]"]
+    assert SearchSpace(JobDocument.read(job, patches)).trials == 2

@@ -94,6 +94,29 @@ def test_settings_that_change_the_step_or_the_data_can_vary(job):
     assert "<td><b>" not in (found.folder / "report.html").read_text("utf-8")
 
 
+def test_the_backbone_can_vary_and_brings_its_own_preprocessing(job):
+    quick, backbones = {"device": "reference", "train.epochs": 1}, []
+    for size in (8, 6):
+        layers = [{"type": "conv", "channels": size}, {"type": "dense", "units": "classes"}]
+        other = {"data.train": write_data(Path("other.npz"), seed=2), "data.size": size}
+        weights = cnnctl.train(job, quick | other | {"model.layers": layers})
+        backbones.append({"layers": layers, "weights": weights})
+    found = sweep(job, {"model": backbones}, quick)
+    assert [each.score for each in found.trials] == [train_alone(job, each, quick) for each in found.trials]
+    size = found.best.settings["model"]["layers"][0]["channels"]
+    assert len(found.trials) == 2 and cnnctl.load(found.run).preprocessing.size == (size, size)
+
+
+def test_first_weights_are_compared_by_their_content(job):
+    quick = {"device": "reference", "train.epochs": 1}
+    other = quick | {"data.train": write_data(Path("other.npz"), seed=2)}
+    first, second = (cnnctl.train(job, other | {"seed": seed}, out=f"{seed}/run").folder for seed in (0, 1))
+    sweep(job, RATE, quick | {"model.weights": first}, trials=1)
+    assert len(sweep(job, RATE, quick | {"model.weights": first.rename("moved")}, trials=2).trials) == 2
+    with pytest.raises(cnnctl.InputError, match=r"model\.weights was"):
+        sweep(job, RATE, quick | {"model.weights": second}, trials=3)
+
+
 def test_frozen_features_are_computed_once_for_all_steps(job, count_calls):
     frozen = {"data.augment": [], "model.lr_mult": {"*": 0, "head": 1}, "train.ema": None}
     frozen["model.weights"] = cnnctl.train(job, {"data.train": write_data(Path("other.npz"), seed=2)})
@@ -155,7 +178,7 @@ def test_a_killed_sweep_goes_on_and_can_be_shared(job):
     outer.stepped = join
     assert results(sweep(job, RATE, watcher=outer, **arguments)) == results(whole)
     ran = [re.findall(r"^trial (\d)", each.text, re.MULTILINE) for each in (outer, inner)]
-    assert ran == [["2"], ["3", "4", "5"]]
+    assert ran == [["2"], ["3", "4", "5"]] and "Waiting for" in inner.text
     assert outcome(Path("out/best")) == outcome(Path("whole/best"))
 
 
@@ -171,6 +194,15 @@ def test_a_finished_sweep_can_grow_but_not_change(job, cli):
     write_data("tiny.npz", seed=5)
     with pytest.raises(cnnctl.InputError, match="the data's digest"):
         sweep(job, RATE, trials=3)
+
+
+def test_a_new_winner_does_not_destroy_the_edited_job_of_the_old_one(job):
+    job.write_text(job.read_text().replace("lr: 0.01", "lr: 1e-9"))
+    space = {"optimizer.lr": [1e-9, 0.01]}
+    edited = sweep(job, space, trials=1).best_job.read_text() + "# mine\n"
+    Path("out/best.yaml").write_text(edited)
+    assert load_job(sweep(job, space, trials=2).best_job).optimizer.lr == 0.01
+    assert Path("out/previous-best.yaml").read_text() == edited
 
 
 def test_cross_validation_keeps_its_finished_folds(job):

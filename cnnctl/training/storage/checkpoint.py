@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import hashlib
 import itertools
 import json
 from collections.abc import Iterable
@@ -155,6 +156,14 @@ def read_weights(path: Path) -> Weights:
         return Weights(tensors, signature, trained_on=TrainedOn(keys.view("<u8")))
     except ValueError:
         raise Damaged(f"{path} is damaged: its metadata cannot be read. Use another copy.") from None
+
+
+def hash_tensors(tensors: Arrays) -> str:
+    """Return a digest that identifies weights by their values, wherever their file is."""
+    digest = hashlib.sha256()
+    for name in sorted(tensors):
+        digest.update(np.ascontiguousarray(tensors[name]).data)
+    return digest.hexdigest()
 
 
 def _read_safetensors(path: Path, for_resuming: bool = False) -> tuple[Arrays, dict[str, str], str | None]:
