@@ -91,7 +91,7 @@ class TrainingLoop:
         self._signal: signal.Signals | None = None
         self._saved_at = self._clock = time.perf_counter()
         self._step_seconds = math.inf
-        self._validation_seconds = 0.0
+        self._validation_seconds, self._has_validated = 0.0, False
         self._caching_seconds = 0.0  # This part of the epoch ran the frozen layers, which later epochs skip.
 
     def run(self, runner: MultiEpochRunner | None) -> Progress:
@@ -117,9 +117,9 @@ class TrainingLoop:
         copying = self._start_snapshot()  # Validation changes no state, so the two can overlap.
         (scores,) = self._score(self._predict_validation(copying), passes=1)
         seconds = self._add_elapsed_time()
-        # If this epoch ran the frozen layers, its validation did too, and says little about the next one's.
-        self._validation_seconds = 0.0 if self._caching_seconds else seconds
-        self._caching_seconds = 0.0
+        if self._has_validated:  # The first validation also compiles, and runs any frozen layers.
+            self._validation_seconds = seconds
+        self._has_validated, self._caching_seconds = True, 0.0
         self._trainer.loss_sum = 0
         snapshot = copying.result()
         return EpochResult(scores, self._compute_latest_rate(), training_seconds, lambda: snapshot)

@@ -1,4 +1,5 @@
 import errno
+import itertools
 import json
 import os
 import re
@@ -6,6 +7,7 @@ import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Literal
 
 import numpy as np
@@ -18,6 +20,7 @@ from cnnctl.graph.dtypes import DType
 from cnnctl.job.train import TrainSpec
 from cnnctl.optim import Schedule
 from cnnctl.training.progress import find_stop_reason, finish_epoch
+from cnnctl.training.step.trainer import Trainer
 from cnnctl.training.storage.checkpoint import Progress, read_checkpoint
 from cnnctl.training.storage.folder import RunFolder, claim_folder
 from cnnctl.training.storage.saver import Saver
@@ -231,3 +234,13 @@ def test_memory_is_flat_over_ten_thousand_steps(job):
     assert run.history[-1]["step"] > 10_000
     # Up to three snapshots wait for the disk, and each unwritten epoch has a line.
     assert max(held) < 500_000
+
+
+def test_the_time_left_does_not_repeat_the_compiling_of_the_first_validation(job, monkeypatch):
+    ticks, validations, predict, left = itertools.count(), [], Trainer.predict, []
+    clock = SimpleNamespace(perf_counter=lambda: 100 * bool(validations) + next(ticks) * 1e-6)
+    monkeypatch.setattr("cnnctl.training.loop.time", clock)
+    monkeypatch.setattr(Trainer, "predict", lambda *given: validations.append(given) or predict(*given))
+    watcher = Notes()
+    watcher.stepped = lambda status: left.append(status.seconds_left)
+    assert cnnctl.train(job, watcher=watcher).history[0]["seconds"] > 100 and 0 < max(left) < 1
