@@ -11,6 +11,11 @@ from cnnctl.tasks.scoring import is_share
 from cnnctl.training.watcher import EpochMetrics
 
 MAX_POINTS = 500
+# These words of the metrics' names have a spelling of their own in prose.
+SPELLINGS = {
+    "ap": "AP", "dice": "Dice", "f1": "F1", "iou": "IoU", "mae": "MAE", "map": "mAP", "r2": "R²",
+    "rmse": "RMSE", "50": "at 0.5", "75": "at 0.75",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,12 @@ class Chart:
     best: float  # This is the position of the best epoch.
 
 
+def format_metric_name(name: str) -> str:
+    """Turn `map_50` into "mAP at 0.5". An output's name before a dot stays as it is."""
+    output, dot, metric = name.rpartition(".")
+    return output + dot + " ".join(SPELLINGS.get(word, word) for word in metric.split("_"))
+
+
 def make_charts(history: Sequence[EpochMetrics], best_epoch: int) -> list[Chart]:
     """Return charts of the losses, the validation metrics and the learning rate."""
     if not history:
@@ -61,7 +72,7 @@ def _plan_charts(metrics: EpochMetrics) -> dict[str, dict[str, str]]:
     charts = {"Loss": {"training": "train_loss", "validation": "val_loss"}, "Validation scores": {}}
     for key in metrics:
         if key.startswith("val_") and key != "val_loss":
-            name = key.removeprefix("val_").replace("_", " ")
+            name = format_metric_name(key.removeprefix("val_"))
             title = "Validation scores" if is_share(key) else f"Validation {name}"
             charts.setdefault(title, {})[name] = key
     return charts | {"Learning rate": {"at each epoch's end": "lr"}}

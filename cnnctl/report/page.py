@@ -7,7 +7,7 @@ from typing import Any
 
 from cnnctl.data import Data
 from cnnctl.job import Job, dump_job
-from cnnctl.report.charts import make_charts
+from cnnctl.report.charts import format_metric_name, make_charts
 from cnnctl.report.findings import collect_findings
 from cnnctl.tasks.scoring import Batch, format_metric, format_number, is_share
 from cnnctl.training.run import Run
@@ -20,7 +20,8 @@ def render(run: Run, job: Job, data: Data, summary: JobSummary, outputs: Iterabl
     """Return the page. `outputs` are the best checkpoint's outputs for the validation data."""
     scorer = job.make_scorer(data.signature.outputs)
     best = next((line for line in run.history if line["epoch"] == run.best_epoch), {})
-    scores = {name: best.get(f"val_{name}") for name in scorer.metrics}
+    metrics = sorted(scorer.metrics, key=lambda name: (name != run.monitor, name.endswith("loss")))
+    scores = {name: best.get(f"val_{name}") for name in metrics}
     sections = collect_findings(data, scorer, outputs)
     if not data.preprocessing.is_rows:
         from cnnctl.report.explanations import explain_mistakes  # This imports Pillow.
@@ -37,7 +38,7 @@ def render(run: Run, job: Job, data: Data, summary: JobSummary, outputs: Iterabl
         is_share=is_share,
         format_number=format_number,
         format_metric=format_metric,
-        tested=[name for name in scorer.metrics if run.test and name != "loss"],
+        tested=[name for name in metrics if run.test and name != "loss"],
         scores={name: score for name, score in scores.items() if score is not None},
         parameters=summary.parameters,
         seconds=sum(line["seconds"] or 0 for line in run.history),
@@ -55,6 +56,7 @@ def render_template(template: str, /, **values: Any) -> bytes:
         loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
     environment.filters |= {"percent": _format_percent, "count": "{:,}".format, "duration": format_duration}
+    environment.filters["metric_name"] = format_metric_name
     page = environment.get_template(template).render(values)
     return page.encode(errors="backslashreplace")  # A file's name may not be valid Unicode.
 

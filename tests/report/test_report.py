@@ -16,7 +16,7 @@ import cnnctl
 from cnnctl import InputError, Interrupted, Watcher
 from cnnctl.data import Data, Preprocessing, Samples, Signature
 from cnnctl.report import classification
-from cnnctl.report.charts import MAX_POINTS, Axis, make_charts
+from cnnctl.report.charts import MAX_POINTS, Axis, format_metric_name, make_charts
 from cnnctl.report.events import Events
 from cnnctl.report.findings import collect_findings
 from cnnctl.report.pictures import CAPTION, GAP, SIDE, encode_thumbnail
@@ -42,6 +42,7 @@ def test_the_page_stands_alone_and_shows_the_best_epoch_with_names_as_text(job):
     page, result = Page(run.folder), cnnctl.load(run).evaluate()
     wrong = int((result.probabilities.argmax(1) != result.labels).sum())
     assert {*CLASSES, "<script>x", f"{result.scores.metrics['accuracy']:.1%}"} <= set(page.texts)
+    assert run.warnings and {*run.warnings} <= set(page.texts)
     assert any(text.startswith(f"{wrong} of 15 validation") for text in page.texts)
     assert len(page.links) == 2 * wrong + 1 > 1 and all(link.startswith("data:") for link in page.links)
     assert run.folder.joinpath("job.yaml").read_text().partition("\n")[2].strip() in page.texts
@@ -85,6 +86,10 @@ def test_an_axis_holds_its_values_in_a_few_ticks(low, stretch):
     high = low * (1 + stretch)
     axis = Axis.around(low, high)
     assert 0 <= axis.place(low) <= axis.place(high) <= 100 and 2 <= len(axis.ticks) <= 8
+
+
+def test_metrics_have_their_usual_spelling_and_outputs_keep_theirs():
+    assert [*map(format_metric_name, ["map_50", "map_a.mean_iou"])] == ["mAP at 0.5", "map_a.mean IoU"]
 
 
 def test_long_histories_are_thinned():
