@@ -9,7 +9,8 @@ from pathlib import Path
 
 from PIL import Image
 
-from cnnctl.api.predictions import Answers, choose_picture_path
+from cnnctl.api.picture_folders import PictureFolder
+from cnnctl.api.predictions import Answers
 from cnnctl.data import Samples, Signature
 from cnnctl.data.samples import Array
 from cnnctl.errors import InputError
@@ -18,7 +19,6 @@ from cnnctl.tasks import Detection
 from cnnctl.tasks.base import Answer
 from cnnctl.tasks.box_pictures import Outline, choose_colour, draw_outlines
 from cnnctl.tasks.detection import Detections
-from cnnctl.training.storage.files import write_output
 from cnnctl.training.storage.folder import choose_empty_folder
 
 
@@ -63,7 +63,7 @@ def draw_answers(
 
 def write_drawings(drawings: Iterable[Drawing], folder: Path) -> Iterator[Answer]:
     """Write each picture into a folder that must be new or empty, and pass its answer on."""
-    choose_empty_folder(folder, folder, "--draw")
+    pictures = PictureFolder(choose_empty_folder(folder, folder, "--draw"))
     for drawing in drawings:
-        write_output(choose_picture_path(folder, drawing.answer.path, extension="jpg"), drawing.jpeg())
+        pictures.write(drawing.answer.path, drawing.jpeg(), extension="jpg")
         yield drawing.answer

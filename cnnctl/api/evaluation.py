@@ -74,6 +74,7 @@ class Evaluation:
     answers: Mapping[str, Answers]  # These are probabilities, values or masks.
     skipped: Sequence[str] = ()  # This has "path: cause" for each unreadable file that was skipped.
     inputs: Sequence[Path] = ()  # `write_csv` must not replace these files.
+    trained: int = 0  # So many of the given samples were also in the model's training data.
 
     def __repr__(self) -> str:
         return f"Evaluation(count={len(self.samples)}, metrics={self.scores.metrics})"

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from cnnctl.api.predictions import Answers, choose_picture_path
+from cnnctl.api.picture_folders import PictureFolder
+from cnnctl.api.predictions import Answers
 from cnnctl.data import Samples, Signature
 from cnnctl.data.samples import Array
 from cnnctl.errors import InputError
@@ -21,7 +22,6 @@ from cnnctl.tasks import Prediction
 from cnnctl.tasks.base import Answer
 from cnnctl.tasks.multi_label import Tags
 from cnnctl.training.grad_cam import GradCam, list_explainable_outputs
-from cnnctl.training.storage.files import write_output
 from cnnctl.training.storage.folder import choose_empty_folder
 
 LONGEST_SIDE = 1024  # The picture of a larger image is shrunk to this many pixels.
@@ -86,10 +86,9 @@ def explain_answers(
 
 def write_explanations(explanations: Iterable[Explanation], folder: Path) -> Iterator[Explanation]:
     """Write each picture into a folder that must be new or empty."""
-    choose_empty_folder(folder, folder, "--explain")
+    pictures = PictureFolder(choose_empty_folder(folder, folder, "--explain"))
     for explanation in explanations:
-        path = choose_picture_path(folder, explanation.path)
-        write_output(path, explanation.png())
+        path = pictures.write(explanation.path, explanation.png())
         yield replace(explanation, file=str(path))
 
 

@@ -13,7 +13,8 @@ from pathlib import Path
 
 import numpy as np
 
-from cnnctl.api.predictions import Answers, choose_picture_path, predicts_masks
+from cnnctl.api.picture_folders import PictureFolder
+from cnnctl.api.predictions import Answers, predicts_masks
 from cnnctl.data import DataSpec, Signature
 from cnnctl.data.layouts import read_source
 from cnnctl.data.layouts.mask_files import IMAGES, MASK_FOLDERS, MASK_SUFFIX
@@ -26,7 +27,6 @@ from cnnctl.errors import InputError
 from cnnctl.report.pictures import encode_indexed_png
 from cnnctl.tasks.base import Answer
 from cnnctl.tasks.segmentation import Segmentation, Segments
-from cnnctl.training.storage.files import write_output
 from cnnctl.training.storage.folder import choose_empty_folder
 
 DEFAULT_PARENTS = (Path("masks"), Path(PREDICTED_MASKS))
@@ -61,17 +61,23 @@ def choose_mask_folder(out: Path | None, name: str) -> Path:
 
 def write_masks(predictions: Iterable[Answer], folder: Path) -> Iterator[Answer]:
     """Move each mask out of memory, into a PNG file of class indices."""
-    return (_write_mask(answer, folder) for answer in predictions)
+    from cnnctl.api.explanations import Explanation
+
+    pictures = PictureFolder(folder)
+    for each in predictions:
+        if isinstance(each, Explanation):
+            yield replace(each, answer=_write_mask(each.answer, pictures))
+        else:
+            yield _write_mask(each, pictures)
 
 
-def _write_mask(answer: Answer, folder: Path, suffix: str = "") -> Answer:
+def _write_mask(answer: Answer, folder: PictureFolder, suffix: str = "") -> Answer:
     if isinstance(answer, Answers):
         outputs = {name: _write_mask(own, folder, f"-{name}") for name, own in answer.outputs.items()}
         return replace(answer, outputs=outputs)
     if not isinstance(answer, Segments):
         return answer
-    path = choose_picture_path(folder, answer.path, suffix)
-    write_output(path, encode_indexed_png(answer.mask, get_palette()))
+    path = folder.write(answer.path, encode_indexed_png(answer.mask, get_palette()), suffix)
     return replace(answer, mask=np.empty((0, 0), np.uint8), file=str(path))
 
 

@@ -16,7 +16,7 @@ from cnnctl.api.evaluation import Evaluation, Forward, evaluate
 from cnnctl.api.inputs import load_inputs, load_pair_members
 from cnnctl.api.inspection import FeatureMap
 from cnnctl.api.predictions import apply_thresholds, make_predictions
-from cnnctl.data import Data, Samples, choose_columns, load_data, load_samples
+from cnnctl.data import Data, Samples, Signature, choose_columns, load_data, load_samples
 from cnnctl.data.prepare.unlabelled import Given
 from cnnctl.data.sources import Columns
 from cnnctl.errors import InputError
@@ -31,7 +31,7 @@ from cnnctl.tasks.scoring import Batch
 from cnnctl.training.input_sizes import change_input_size
 from cnnctl.training.resuming import parse_recorded_job, require_known_types, require_plugins
 from cnnctl.training.splits import read_split
-from cnnctl.training.storage.checkpoint import Checkpoint, read_checkpoint
+from cnnctl.training.storage.checkpoint import Arrays, Checkpoint, read_checkpoint
 from cnnctl.training.storage.folder import RunFolder, find_checkpoint
 from cnnctl.training.trained import TrainedNetwork
 
@@ -170,7 +170,10 @@ class Model:
         samples = self._load_validation() if data is None else self._load_labelled(data)
         inputs = self.run_files if data is None else [*self.run_files, Path(data)]
         scorer = self.job.make_scorer(self.signature.outputs)
-        return evaluate(forward, samples, self.signature, scorer, inputs)
+        result = evaluate(forward, samples, self.signature, scorer, inputs)
+        if data is None:  # Training has already checked its own validation data.
+            return result
+        return replace(result, trained=int(self._checkpoint.weights.trained_on.flag(samples).sum()))
 
     def inspect(self, image: Inputs, layers: str | Sequence[str] = ()) -> list[FeatureMap]:
         """Return the outputs of these layers, or of all layers, for one image."""
@@ -230,44 +233,33 @@ class Model:
     def _forward(self, samples: Samples, tta: bool) -> Iterator[Batch]:
         return (self._flipped_network if tta else self._network).forward(samples)
 
+    @property
+    def _parts(self) -> tuple[Job, Signature, Arrays, str]:
+        """The arguments from which each way of running the network is built."""
+        return self.job, self.signature, self._checkpoint.weights.tensors, self._checkpoint.record.platform
+
     @cached_property
     def _network(self) -> TrainedNetwork:
-        weights, platform = self._checkpoint.weights.tensors, self._checkpoint.record.platform
-        return TrainedNetwork(self.job, self.signature, weights, platform)
+        return TrainedNetwork(*self._parts)
 
     @cached_property
     def _flipped_network(self) -> TrainedNetwork:
         from cnnctl.training.step.flips import FlippedInference
 
-        return TrainedNetwork(
-            self.job,
-            self.signature,
-            self._checkpoint.weights.tensors,
-            self._checkpoint.record.platform,
-            FlippedInference,
-        )
+        return TrainedNetwork(*self._parts, FlippedInference)
 
     @cached_property
     def _embedder(self) -> Embedder:
         from cnnctl.training.embedding import Embedder
 
-        return Embedder(
-            self.job, self.signature, self._checkpoint.weights.tensors, self._checkpoint.record.platform
-        )
+        return Embedder(*self._parts)
 
     @cached_property
     def _grad_cam(self) -> GradCam:
         from cnnctl.api.explanations import choose_explained_output
         from cnnctl.training.grad_cam import GradCam
 
-        output = choose_explained_output(self.signature)
-        return GradCam(
-            self.job,
-            self.signature,
-            self._checkpoint.weights.tensors,
-            output,
-            self._checkpoint.record.platform,
-        )
+        return GradCam(*self._parts, output=choose_explained_output(self.signature))
 
     @cached_property
     def _columns(self) -> Columns:

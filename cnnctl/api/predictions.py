@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from numbers import Real
-from pathlib import Path
 from types import UnionType
 from typing import Any
 
@@ -80,13 +77,6 @@ def apply_thresholds(signature: Signature, thresholds: Mapping[str, float]) -> S
         for name, task in signature.outputs.items()
     }
     return signature.model_copy(update={"outputs": outputs})
-
-
-def choose_picture_path(folder: Path, sample: str, suffix: str = "", extension: str = "png") -> Path:
-    """Name a new file after a sample. If that name is taken, the file is NAME-2.png, and so on."""
-    stem = re.sub(r"\.\w+$", "", Path(sample).name).replace(":", "-") + suffix
-    stems = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
-    return next(path for name in stems if not (path := folder / f"{name}.{extension}").exists())
 
 
 def make_predictions(

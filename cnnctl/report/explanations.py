@@ -35,7 +35,7 @@ def explain_mistakes(
         device = "reference" if flops * len(channels) <= NUMPY_FLOPS else "cpu"
         settings = {"device": device, "precision": "float32", "memory": MemorySpec.model_validate({})}
         weights = read_checkpoint(checkpoint, for_resuming=False).weights.tensors
-        grad_cam = GradCam(job.model_copy(update=settings), signature, weights, output)
+        grad_cam = GradCam(job.model_copy(update=settings), signature, weights, output=output)
         samples = replace(section.samples, rows=np.array([each.row for each in section.worst], np.int32))
         with contextlib.suppress(InputError):  # The network has no feature map, or the host has no room.
             heats = grad_cam.compute_heat(samples, np.array(channels, np.int32))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -13,6 +14,7 @@ from cnnctl.data.samples import Array
 from cnnctl.graph.builder import Graph
 from cnnctl.graph.tensor import Tensor
 from cnnctl.job import Job
+from cnnctl.job.multipliers import HEAD
 from cnnctl.layers import Network
 from cnnctl.layers.joins import Distance
 from cnnctl.layers.linear import Dense, LinearLayer
@@ -79,9 +81,11 @@ def _find_features(job: Job, signature: Signature) -> tuple[str, bool]:
     The head is the task's decoder if the network has one. Otherwise it is the last dense layer, convolution
     or distance before the output.
     """
-    if job.model.decoder and (backbone := job.model.backbone):
-        return str(backbone.blocks[-1][-1].name), False
     layers = job.model.resolved_layers
+    if job.model.decoder:  # A checkpoint has its layers written out, so only their names tell the decoder.
+        for before, layer in itertools.pairwise(layers):
+            if str(layer.name).startswith(f"{HEAD}."):
+                return str(before.name), False
     by_name, sources = index_by_name(layers), list_layer_inputs(layers, next(iter(signature.inputs)))
     name = str(next(iter(find_output_layers(layers, signature.outputs).values())).name)
     while name in by_name:

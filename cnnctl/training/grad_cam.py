@@ -44,7 +44,7 @@ class GradCam:
     """Explains one output of a trained network."""
 
     def __init__(
-        self, job: Job, signature: Signature, weights: Arrays, output: str, platform: str = ""
+        self, job: Job, signature: Signature, weights: Arrays, platform: str = "", *, output: str
     ) -> None:
         self.output = output
         # The channel to explain reaches the device in the way that a classifier's label does.

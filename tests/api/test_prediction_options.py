@@ -204,6 +204,36 @@ def test_a_segmenter_embeds_the_mean_over_its_pixels_and_tiles(tmp_path):
     assert model.embed(X[0, :4, :8]).embeddings[0] == pytest.approx(np.mean(tiles, axis=(0, 1, 2)), abs=1e-6)
 
 
+def test_a_backbone_under_a_decoder_gives_its_own_features(tmp_path):
+    backbone = [CLASSIFIER[0], {"type": "relu", "name": "last"}]
+    run = train(tmp_path, [*backbone, "global_avg_pool", CLASSIFIER[-1]], X[..., 0] // 86, "segmentation")
+    model = cnnctl.load(run)
+    expected = model.inspect(X[0], "last")[0].values.mean(axis=(0, 1))
+    assert model.embed(X[0]).embeddings[0] == pytest.approx(expected, abs=1e-6)
+
+
+def test_explaining_one_output_still_writes_the_masks_of_another(tmp_path, cli):
+    np.savez(tmp_path / "data.npz", x=X, kind=np.arange(24) % 2, mask=X[..., 0] // 128)
+    layers = [
+        {"type": "conv", "name": "mask", "channels": "classes"},
+        {"type": "dense", "name": "kind", "units": "classes"},
+    ]
+    outputs = {"kind": {"label": "kind"}, "mask": {"task": "segmentation", "label": "mask"}}
+    job = {"device": "reference", "data": {"train": tmp_path / "data.npz"}, "model": {"layers": layers}}
+    run = cnnctl.train(job | {"outputs": outputs}, ["train.epochs=1"], out=tmp_path / "run")
+    folders = ["--explain", tmp_path / "why", "--masks", tmp_path / "found"]
+    first = json.loads(cli("predict", run, tmp_path / "data.npz", *folders, "--json")[1])[0]
+    assert Image.open(first["outputs"]["mask"]["mask"]).size == Image.open(first["explanation"]).size
+
+
+def test_evaluate_counts_the_samples_that_trained_the_model(classifier, cli, tmp_path):
+    np.savez(tmp_path / "mixed.npz", x=np.concatenate([X[:2], 255 - X[:4]]), y=np.arange(6) % 3)
+    assert (
+        "2 of the 6 samples are also in the training"
+        in cli("evaluate", classifier, tmp_path / "mixed.npz")[2]
+    )
+
+
 def test_a_similarity_model_embeds_single_images_as_it_compares_them(tmp_path):
     np.savez(tmp_path / "pairs.npz", a=X, b=X[::-1], y=np.arange(24) % 2)
     layers = [

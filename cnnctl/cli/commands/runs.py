@@ -50,6 +50,9 @@ def evaluate(
     result = model.evaluate(*sources, tta=tta)
     for skipped in result.skipped:
         say(f"Skipped {skipped}", sys.stderr)
+    if result.trained:
+        seen = f"{result.trained:,} of the {len(result.samples):,} samples are also in the training data"
+        say(f"Warning: {seen}, which may flatter the scores.", sys.stderr)
     thresholds = {name: result.threshold(name, share) for name, share in recalls.items()}
     if csv:
         result.write_csv(csv)
@@ -91,6 +94,8 @@ def predict(
     from cnnctl.api.result_tables import make_predict_output
     from cnnctl.cli.predictions import report_predictions
 
+    if draw and explain:
+        raise InputError("give --draw or --explain, not both.")
     paths, overrides = split_paths_and_settings(paths)
     model = load(run, overrides)
     table = make_predict_output(csv, [*model.run_files, *map(Path, paths)]) if csv else None
@@ -106,8 +111,6 @@ def predict(
     if draw:
         from cnnctl.api.drawings import write_drawings
 
-        if explain:
-            raise InputError("give --draw or --explain, not both.")
         predictions = write_drawings(model.draw(paths, tta=tta, thresholds=thresholds), draw)
     if predicts_masks(model.signature):
         from cnnctl.api.mask_folders import choose_mask_folder, write_masks
