@@ -17,10 +17,10 @@ from cnnctl import InputError, Interrupted, Watcher
 from cnnctl.data import Data, Preprocessing, Samples, Signature
 from cnnctl.report import classification
 from cnnctl.report.charts import MAX_POINTS, Axis, format_metric_name, make_charts
-from cnnctl.report.events import Events
 from cnnctl.report.findings import collect_findings
 from cnnctl.report.pictures import CAPTION, GAP, SIDE, encode_thumbnail
 from cnnctl.tasks import Classification, Outputs, Scorer
+from cnnctl.training.watcher import ForwardingWatcher
 from tests.runs import CLASSES, STEPS, Stopper
 
 
@@ -137,8 +137,8 @@ def test_tensorboard_gets_each_epoch_once_across_a_resumption(job):
     assert list(scalars(run.folder, "val_loss")) == wanted
 
 
-def test_events_pass_on_all_that_a_watcher_hears():
-    assert {name for name in vars(Watcher) if name[0] != "_"} <= vars(Events).keys()
+def test_a_forwarding_watcher_passes_on_all_that_a_watcher_hears():
+    assert {name for name in vars(Watcher) if name[0] != "_"} <= vars(ForwardingWatcher).keys()
 
 
 def test_tensorboard_without_its_extra_is_refused_before_training(job, cli, monkeypatch):
