@@ -241,7 +241,6 @@ def _refuse_idle_settings(spec: DataSpec, columns: Columns, sources: list[Source
         ("channels", spec.channels and not has_images, "images"),
         ("resize", spec.resize != "stretch" and not has_images, "images"),
         ("normalize", spec.percentiles and not has_images, "images, if it is by percentiles"),
-        ("group", spec.group and spec.val == "none" and not spec.test, "data with more than one split"),
     ):
         if idle:
             raise InputError(f"data.{key} applies only to {use}, which {spec.train} is not. Remove it.")

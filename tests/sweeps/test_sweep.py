@@ -15,7 +15,7 @@ import cnnctl
 from cnnctl.data.split import Side
 from cnnctl.data.split.split_file import read_split_file
 from cnnctl.job import load_job
-from cnnctl.sweeps import loaded_steps
+from cnnctl.sweeps import loaded_steps, runner
 from cnnctl.sweeps.study import Fold
 from cnnctl.sweeps.tally import score_folds
 from cnnctl.tasks.scoring import Scorer
@@ -214,6 +214,16 @@ def test_cross_validation_keeps_its_finished_folds(job):
     assert results(sweep(job, folds=3, watcher=notes)) == results(whole)
     assert "fold 1/3" not in notes.text and "fold 2/3" in notes.text
     assert outcome(cnnctl.train(whole.best_job).folder) == outcome(whole.run.folder)
+
+
+def test_groups_share_a_fold_even_if_the_last_run_trains_on_all_samples(job, count_calls):
+    sites = np.arange(64) // 4
+    np.savez("sites.npz", **np.load("tiny.npz"), site=sites)
+    settings = {"data.train": "sites.npz", "data.group": "site", "data.val": "none", "train.monitor": "auto"}
+    loops = count_calls(runner, "TrainingLoop")
+    found = sweep(job, others=settings | {"device": "reference", "train.epochs": 1}, folds=2)
+    shared = [{*sites[data.train.rows]} & {*sites[data.val.rows]} for _, data, *_ in loops]
+    assert shared == [set(), set()] and found.run.history[0]["val_loss"] is None
 
 
 def test_folds_are_scored_at_one_epoch_that_the_job_would_keep(job):
