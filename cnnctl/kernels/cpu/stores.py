@@ -46,9 +46,13 @@ def write_stores(
     to large tensors are non-temporal, if they `may_bypass` the cache.
     """
     values = args.evaluate(op.formulas, position, result, lanes, axis, width)
-    is_aligned = lanes == width and split_constant(position[axis])[1] % width == 0
+    # Loops advance in whole vectors, so only the constant part of a position can be out of step with them.
+    first = position[axis]
+    shift = first.attr if first.op == "const" else split_constant(first)[1]
+    is_aligned = lanes == width and shift % width == 0
     to_reduce = {}
     for store, value in zip(op.stores, values):
+        assert not store.packed, "only a GPU saves bitmasks"
         if store.reduce:
             to_reduce[store] = value
         else:
