@@ -131,9 +131,10 @@ def test_bits_do_not_depend_on_threads(kernel, groups, kind):
     assert cases.check(CpuBackend(1), conv, DType.float32, [algorithm])
 
 
-@pytest.mark.parametrize(("left", "right"), [(32, 32), (11, 53), (16, 45)])
+@pytest.mark.parametrize(("left", "right"), [(32, 32), (11, 53), (16, 45), (8, 24), (3, 13)])
 def test_large_maps_use_nontemporal_stores_only_where_aligned(left, right):
-    rows = MIN_NONTEMPORAL_BYTES // 200
+    """With AVX-512 or AVX2, the last cases have a part with one whole vector, and so no loop over it."""
+    rows = MIN_NONTEMPORAL_BYTES // (4 * (left + right)) + 1
     a, b = Tensor((rows, left), DType.float32), Tensor((rows, right), DType.float32)
     shape = (rows, left + right)
     n, c = indices(shape)
@@ -198,3 +199,12 @@ def test_unsupported_algorithms_say_why(algorithm, cause):
     conv = cases.convolution("forward", cases.GEOMETRIES["3x3"], DType.float32, fused=False)
     with pytest.raises(Unsupported, match=cause):
         CpuBackend().lower_conv(conv, algorithm)
+
+
+def test_an_algorithm_that_is_pinned_by_name_has_the_variants_of_its_default_knobs():
+    backend = CpuBackend(target=TARGETS["avx2"])
+    conv = cases.convolution("forward", Geometry(2, (5, 5), 8, 40, (1, 1)), DType.float32, fused=False)
+    listed = backend.list_algorithms(conv)[0]
+    variants = backend.list_variants(conv, Algorithm("direct"))
+    assert listed.name == "1x1" and variants
+    assert [each.knobs for each in variants] == [each.knobs for each in backend.list_variants(conv, listed)]

@@ -84,7 +84,7 @@ def declare_fusion(conv: Conv) -> dict[str, Fusion]:
 
 def list_variants(conv: Conv, algorithm: Algorithm, target: Target) -> list[Algorithm]:
     """List other knobs that are worth timing: other sizes of pixel blocks and panels, and the other GEMM."""
-    base, heuristics = Knobs(**dict(algorithm.knobs)), Heuristics(conv, target)
+    base, heuristics = _read_knobs(conv, algorithm, target), Heuristics(conv, target)
     variants = [replace(base, cells=base.cells * 2), replace(base, cells=max(1, base.cells // 2))]
     if algorithm.name not in ("depthwise", "amx"):
         widths = heuristics.panel_widths
@@ -100,14 +100,19 @@ def _make_algorithm(name: str, knobs: Knobs) -> Algorithm:
     return Algorithm(name, tuple(changed), math_type="tensor_core" if name in ROUNDS_FILTERS else "fma")
 
 
+def _read_knobs(conv: Conv, algorithm: Algorithm, target: Target) -> Knobs:
+    """Return an algorithm's knobs. One that has only a name, as a pinned one may, gets the default knobs."""
+    given = dict(algorithm.knobs)
+    if unknown := given.keys() - DEFAULT_KNOBS.keys():
+        raise Unsupported(f"it has no knob {', '.join(sorted(unknown))}")
+    return Knobs(**given) if given else Heuristics(conv, target).choose_knobs(algorithm.name)
+
+
 def make_template(conv: Conv, algorithm: Algorithm, target: Target, threads: int) -> ConvTemplate:
     """Return the template that generates an algorithm's kernels for this pass, or raise `Unsupported`."""
     if reason := find_unsupported_reason(conv, algorithm.name, target):
         raise Unsupported(reason)
-    given = dict(algorithm.knobs)
-    if unknown := given.keys() - DEFAULT_KNOBS.keys():
-        raise Unsupported(f"it has no knob {', '.join(sorted(unknown))}")
-    knobs = Knobs(**given) if given else Heuristics(conv, target).choose_knobs(algorithm.name)
+    knobs = _read_knobs(conv, algorithm, target)
     if max(knobs.rows, knobs.columns) > WINOGRAD_TILE_SIZES.get(algorithm.name, 1):
         raise Unsupported("its knobs ask for a larger tile than it has")
     if knobs.paired and not can_pair(conv, algorithm.name):
