@@ -6,13 +6,12 @@ and never have 16 bits.
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
 
 from cnnctl.graph.dtypes import DType
 from cnnctl.graph.ops import ROLES, Conv, FilterOrder, Geometry
 from cnnctl.graph.tensor import Shape, Tensor
-from cnnctl.kernels.sizes import ceil_div, round_up
+from cnnctl.kernels.sizes import round_up
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ class ConvLayout:
             return g
         candidates = [self._pad_channels(g)]
         if g.in_channels < self.channel_multiple and g.dilation == (1, 1):
-            candidates.append(self._pad_channels(_apply_space_to_depth(g)))
+            candidates.append(self._pad_channels(g.apply_space_to_depth()))
         return min(candidates, key=lambda candidate: candidate.flops)
 
     def list_shapes(self, conv: Conv) -> tuple[Shape, ...]:
@@ -52,18 +51,9 @@ class ConvLayout:
         return misfits
 
     def _suits(self, tensor: Tensor, shape: Shape) -> bool:
-        return (tensor.shape, tensor.dtype) == (
-            shape,
-            self.dtype,
-        ) and tensor.byte_offset % self.alignment == 0
+        is_aligned = tensor.byte_offset % self.alignment == 0
+        return tensor.shape == shape and tensor.dtype is self.dtype and is_aligned
 
     def _pad_channels(self, g: Geometry) -> Geometry:
         inputs = round_up(g.in_channels, self.channel_multiple)
         return replace(g, in_channels=inputs, out_channels=round_up(g.out_channels, self.channel_multiple))
-
-
-def _apply_space_to_depth(g: Geometry) -> Geometry:
-    """The new convolution gives the same outputs at a stride of one. Its input includes the padding."""
-    height, width = map(ceil_div, g.kernel, g.stride)
-    size = (g.out_size[0] + height - 1, g.out_size[1] + width - 1)
-    return Geometry(g.batch, size, g.in_channels * math.prod(g.stride), g.out_channels, (height, width))

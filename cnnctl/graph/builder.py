@@ -55,7 +55,7 @@ class Graph:
         self.ops: list[Op] = []
         self.rules: list[GradientRule] = []
         self.layer = ""
-        self.parts: dict[Tensor, Sequence[Tensor]] = {}  # These are the inputs of each concatenation.
+        self.concatenations: dict[Tensor, Sequence[Tensor]] = {}  # It gives the parts of each result.
         self.batch_moments: dict[Tensor, tuple[Tensor, Tensor]] = {}  # See `compute_batch_moments`.
 
     @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""The formula that concatenates feature maps along their channels, and how passes recognise it."""
+"""The formula that concatenates tensors, by default along their channels, and how passes recognise it."""
 
 from __future__ import annotations
 
@@ -8,22 +8,33 @@ from itertools import accumulate
 from cnnctl.graph.expr import Expr, indices
 from cnnctl.graph.maths import clamp, where
 from cnnctl.graph.ops import Map, Op
-from cnnctl.graph.tensor import Tensor
+from cnnctl.graph.tensor import Shape, Tensor
 
 
-def list_starts(parts: Sequence[Tensor]) -> list[int]:
-    """Return the channel of the concatenation at which each part begins."""
-    return list(accumulate((part.shape[-1] for part in parts[:-1]), initial=0))
+def list_starts(parts: Sequence[Tensor], axis: int = -1) -> list[int]:
+    """Return the index along `axis` at which each part begins in the concatenation."""
+    return list(accumulate((part.shape[axis] for part in parts[:-1]), initial=0))
 
 
-def concatenate(parts: Sequence[Tensor]) -> Expr:
+def compute_joined_shape(parts: Sequence[Tensor], axis: int = -1) -> Shape:
+    shape = list(parts[0].shape)
+    shape[axis] = sum(part.shape[axis] for part in parts)
+    return tuple(shape)
+
+
+def concatenate(parts: Sequence[Tensor], axis: int = -1) -> Expr:
     """Return the formula of the concatenation at the current position."""
-    *pixel, c = indices((*parts[0].shape[:-1], sum(part.shape[-1] for part in parts)))
-    starts = list_starts(parts)
-    # Every part is read, so the channel is clamped to stay inside each of them.
-    result, *others = (x.at(*pixel, clamp(c - start, 0, x.shape[-1] - 1)) for x, start in zip(parts, starts))
+    position, starts = indices(compute_joined_shape(parts, axis)), list_starts(parts, axis)
+
+    def read(part: Tensor, start: int) -> Expr:
+        # Every part is read, so the index is clamped to stay inside each of them.
+        inside = list(position)
+        inside[axis] = clamp(position[axis] - start, 0, part.shape[axis] - 1)
+        return part.at(*inside)
+
+    result, *others = map(read, parts, starts)
     for value, start in zip(others, starts[1:]):
-        result = where(c < start, result, value)
+        result = where(position[axis] < start, result, value)
     return result
 
 

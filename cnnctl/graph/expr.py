@@ -175,6 +175,14 @@ def where(condition: Expr, yes: Value, no: Value) -> Expr:
     return node("select", yes.dtype, (condition, yes, no))
 
 
+def pick(number: Expr, values: Sequence[Value]) -> Expr:
+    """Return `values[number]` as a chain of selects, which needs no memory. Plain integers are int32."""
+    result = _promote(values[:1])[0]
+    for place, value in enumerate(values[1:], 1):
+        result = where(number < place, result, value)
+    return result
+
+
 def _promote(operands: Sequence[Value]) -> tuple[Expr, ...]:
     types = [operand.dtype for operand in operands if isinstance(operand, Expr)]
     has_fraction = any(isinstance(operand, float) for operand in operands)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from cnnctl.graph.builder import Graph
-from cnnctl.graph.concatenation import concatenate, list_starts
+from cnnctl.graph.concatenation import compute_joined_shape, concatenate, list_starts
 from cnnctl.graph.dtypes import DType
 from cnnctl.graph.expr import Expr, Value, const, indices
 from cnnctl.graph.maths import maximum, where
@@ -73,14 +73,14 @@ def compute_batch_moments(graph: Graph, x: Tensor, rows: Tensor) -> tuple[Tensor
             graph.batch_moments[x] = compute_moments(graph, x, x.shape[3:], rows)
         return graph.batch_moments[x]
 
-    if x in graph.parts and x not in graph.batch_moments:
-        means, variances = zip(*map(reuse_or_compute, graph.parts[x]))
+    if x in graph.concatenations and x not in graph.batch_moments:
+        means, variances = zip(*map(reuse_or_compute, graph.concatenations[x]))
         graph.batch_moments[x] = _concatenate_vectors(graph, means), _concatenate_vectors(graph, variances)
     return reuse_or_compute(x)
 
 
 def _concatenate_vectors(graph: Graph, parts: Sequence[Tensor]) -> Tensor:
-    shape = (sum(part.size for part in parts),)
+    shape = compute_joined_shape(parts)
     # Fusion does not look through a view. It would otherwise nest the formulas of a whole block of layers.
     whole = graph.compute(shape, lambda _: concatenate(parts)).view(shape)
     ranges = [(part.shape, start) for part, start in zip(parts, list_starts(parts))]

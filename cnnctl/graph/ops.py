@@ -139,6 +139,16 @@ class Geometry:
         """The floating-point operations of one pass, if it is computed directly."""
         return 2 * self.batch * math.prod(self.out_size) * math.prod(self.filter_shape)
 
+    def apply_space_to_depth(self) -> Geometry:
+        """Return the convolution with stride 1 that gives the same outputs, if there is no dilation.
+
+        Each block of stride by stride input pixels becomes one pixel. The new input includes the padding.
+        """
+        height, width = (math.ceil(taps / stride) for taps, stride in zip(self.kernel, self.stride))
+        size = (self.out_size[0] + height - 1, self.out_size[1] + width - 1)
+        channels = self.in_channels * math.prod(self.stride)
+        return Geometry(self.batch, size, channels, self.out_channels, (height, width))
+
     def shapes(self, kind: Pass, filter_order: FilterOrder = "HWIO") -> tuple[Shape, ...]:
         """Return the shapes of a pass's two operands and of its result."""
         w = self.filter_shape if filter_order == "HWIO" else (self.out_channels, *self.filter_shape[:3])

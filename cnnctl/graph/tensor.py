@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cnnctl.graph.dtypes import DType
-from cnnctl.graph.expr import Expr, Value, as_index, indices, node
+from cnnctl.graph.expr import NEVER, Expr, Value, as_index, indices, node, where
+from cnnctl.graph.maths import clamp
 
 Shape = tuple[int, ...]
 
@@ -116,6 +117,14 @@ def is_elementwise(load: Expr, shape: Shape) -> bool:
     tensor = load.attr
     broadcasts = all(own in (1, size) for own, size in zip(tensor.shape[::-1], shape[::-1]))
     return broadcasts and len(tensor.shape) <= len(shape) and load is tensor.over(shape)
+
+
+def load_or_zero(tensor: Tensor, position: Sequence[Expr], is_valid: Expr = ~NEVER) -> Expr:
+    """Load an element. The result is zero where the position is outside the tensor or `is_valid` is false."""
+    for i, size in zip(position, tensor.shape):
+        is_valid &= (i >= 0) & (i < size)
+    clamped = [clamp(i, 0, size - 1) for i, size in zip(position, tensor.shape)]
+    return where(is_valid, tensor.at(*clamped), 0)
 
 
 def flat_offset(shape: Sequence[int], position: Sequence[Value]) -> Expr:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from cnnctl.graph.tensor import Shape
 from cnnctl.importer.network import ImportedValue, UnsupportedOp, Vertex
 from cnnctl.importer.operators import NodeCall, Translator, make_pad, make_slice
+from cnnctl.layers.linear import compute_same_margins
 
 NEVER_NEGATIVE = ("relu", "relu6", "sigmoid")  # After these, a max pool can be padded with zeros.
 
@@ -27,12 +28,6 @@ class OnnxWindow:
     @property
     def span(self) -> list[int]:
         return [(kernel - 1) * dilation + 1 for kernel, dilation in zip(self.kernel, self.dilation)]
-
-    def pad_as_tensorflow(self, x: Vertex) -> tuple[list[int], list[int]]:
-        """Return the padding before and after `x` that TensorFlow's SAME gives."""
-        axes = zip(x.shape[1:3], self.span, self.stride)
-        totals = [max(span - 1 - (size - 1) % stride, 0) for size, span, stride in axes]
-        return [total // 2 for total in totals], [total - total // 2 for total in totals]
 
     def count_positions(self, padding: list[int], round_up: bool = False) -> Shape:
         """Return the height and width of the result, if both sides had this padding."""
@@ -80,11 +75,12 @@ def _convolve(call: NodeCall) -> ImportedValue:
             [after[0] + bottom, after[1] + right],
         )
     padding: str | list[int] = before
+    margins, size = (tuple(before), tuple(after)), x.shape[1:3]
     if call.node.get("auto_pad") == "SAME_UPPER" and x is window.x and window.stride != [1, 1]:
         padding = "tf_same"
-    elif before == [(span - 1) // 2 for span in window.span] and after == [span // 2 for span in window.span]:
+    elif margins == compute_same_margins(size, window.span, (1, 1)):
         padding = "same"
-    elif before != after and (before, after) == window.pad_as_tensorflow(x):
+    elif before != after and margins == compute_same_margins(size, window.span, window.stride):
         padding = "tf_same"
     elif before != after:
         x, padding = make_pad(x, before, after), [0, 0]

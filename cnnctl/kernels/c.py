@@ -301,9 +301,8 @@ class _Printer:
         if op == "bitcast":
             return f"as_{type_name}({{}})"
         if op in ("floordiv", "mod") and type_name == "int":
-            return (
-                "(uint)" + OPERATORS[op]
-            )  # The operands are never negative, and unsigned division is cheaper.
+            # The operands are never negative, and unsigned division is cheaper.
+            return "(uint)" + OPERATORS[op]
         if op in OPERATORS:
             return OPERATORS[op]
         if not is_float(expr.dtype):

@@ -18,7 +18,7 @@ LOWEST_INTEGER = 1 - 2**31  # In C, the literal for one less would have a wider 
 
 
 def make_identity(store: Store) -> Expr:
-    """Return the value that a store's reduction starts from: 0 for a sum, the lowest one for a maximum."""
+    """Return the value that a store's reduction starts from: 0 for a sum, the lowest for a maximum."""
     dtype = store.target.dtype.widened
     lowest = -math.inf if is_float(dtype) else LOWEST_INTEGER
     return const(0 if store.reduce == "sum" else lowest, dtype)

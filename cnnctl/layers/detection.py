@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
 from cnnctl.graph.builder import Graph
+from cnnctl.graph.concatenation import compute_joined_shape, concatenate, list_starts
 from cnnctl.graph.dtypes import DType
 from cnnctl.graph.expr import Expr
-from cnnctl.graph.maths import clamp, exp, minimum, where
+from cnnctl.graph.maths import exp, minimum, where
 from cnnctl.graph.tensor import Tensor
 from cnnctl.layers.base import Builder, Extent, Layer, Misfit, Name
 from cnnctl.layers.resampling import crop_or_pad
@@ -106,24 +106,13 @@ def _decode_corners(graph: Graph, boxes: Tensor, stride: int) -> list[Tensor]:
 
 def _join(graph: Graph, parts: Sequence[Tensor], axis: int) -> Tensor:
     """Concatenate along an axis. The result has the type of the first part."""
-    *starts, total = accumulate((part.shape[axis] for part in parts), initial=0)
-
-    def read(*position: Expr) -> Expr:
-        before, index, after = position[:axis], position[axis], position[axis + 1 :]
-        result, *others = (
-            part.at(*before, clamp(index - start, 0, part.shape[axis] - 1), *after)
-            for part, start in zip(parts, starts)
-        )
-        for value, start in zip(others, starts[1:]):
-            result = where(index < start, result, value)
-        return result
 
     def split_gradient(dy: Tensor) -> list[Tensor]:
-        origins = ([start if each == axis else 0 for each in range(4)] for start in starts)
+        origins = ([start if each == axis else 0 for each in range(4)] for start in list_starts(parts, axis))
         pieces = (crop_or_pad(graph, dy, part.shape, origin) for part, origin in zip(parts, origins))
         return [graph.map(lambda same: same, piece, dtype=part.dtype) for piece, part in zip(pieces, parts)]
 
-    shape = (*parts[0].shape[:axis], total, *parts[0].shape[axis + 1 :])
-    joined = graph.compute(shape, read, parts[0].dtype)
+    shape = compute_joined_shape(parts, axis)
+    joined = graph.compute(shape, lambda *_: concatenate(parts, axis), parts[0].dtype)
     graph.differentiate_as(parts, [joined], split_gradient)
     return joined

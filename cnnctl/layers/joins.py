@@ -8,7 +8,7 @@ from typing import ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from cnnctl.graph.concatenation import concatenate, list_starts
+from cnnctl.graph.concatenation import compute_joined_shape, concatenate, list_starts
 from cnnctl.graph.maths import sqrt
 from cnnctl.graph.tensor import Tensor
 from cnnctl.layers.base import Builder, Layer, Misfit, Name, format_shape
@@ -108,8 +108,7 @@ class Concat(Join):
         def split_gradient(dy: Tensor) -> list[Tensor]:
             return [crop_or_pad(net.graph, dy, x.shape, (0, 0, 0, start)) for x, start in parts]
 
-        shape = (*inputs[0].shape[:3], sum(x.shape[3] for x in inputs))
-        y = net.graph.compute(shape, lambda *_: concatenate(inputs), inputs[0].dtype)
+        y = net.graph.compute(compute_joined_shape(inputs), lambda *_: concatenate(inputs), inputs[0].dtype)
         net.graph.differentiate_as(inputs, [y], split_gradient)
-        net.graph.parts[y] = inputs
+        net.graph.concatenations[y] = inputs
         return y

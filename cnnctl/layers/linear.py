@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import ClassVar, Literal, Self
 
@@ -135,6 +136,14 @@ class Convolution(LinearLayer):
         )
 
 
+def compute_same_margins(
+    size: Sequence[int], spans: Sequence[int], stride: Sequence[int]
+) -> tuple[Pair, Pair]:
+    """Return the padding of TensorFlow's SAME before an input and after it, for windows of these spans."""
+    rows, columns = (max(span - 1 - (n - 1) % step, 0) for n, span, step in zip(size, spans, stride))
+    return (rows // 2, columns // 2), (rows - rows // 2, columns - columns // 2)
+
+
 class Conv2d(Convolution):
     """Applies a 2D convolution with `channels` filters. As in PyTorch, the filters are not flipped."""
 
@@ -150,11 +159,8 @@ class Conv2d(Convolution):
         """Return the rows and columns of zeros before an input of this size, and those after it."""
         if not isinstance(self.padding, str):
             return self.padding, self.padding
-        rows, columns = self.total_padding
-        if self.padding == "tf_same":
-            rows = max(rows - (size[0] - 1) % self.stride[0], 0)
-            columns = max(columns - (size[1] - 1) % self.stride[1], 0)
-        return (rows // 2, columns // 2), (rows - rows // 2, columns - columns // 2)
+        spans = [total + 1 for total in self.total_padding]
+        return compute_same_margins(size, spans, self.stride if self.padding == "tf_same" else (1, 1))
 
     def build(self, net: Builder, x: Tensor, /) -> Tensor:
         rows, height, width, inputs = x.shape

@@ -10,8 +10,7 @@ from functools import cached_property
 from cnnctl.graph.batch import Batch, stream_number
 from cnnctl.graph.builder import Graph
 from cnnctl.graph.dtypes import DType
-from cnnctl.graph.expr import Expr, const
-from cnnctl.graph.maths import where
+from cnnctl.graph.expr import Expr, const, pick
 from cnnctl.graph.ops import Conv
 from cnnctl.graph.tensor import Tensor
 from cnnctl.layers.base import Layer, Learned, Misfit, Role, format_shape
@@ -142,14 +141,7 @@ class _NetworkBuilder:
         """
         names = [name for name, layer in self.layers.items() if layer.is_random]
         numbers = [const(stream_number(name), DType.uint32) for name in names]
-
-        def select(index: Expr) -> Expr:
-            result = numbers[0]
-            for i in range(1, len(numbers)):
-                result = where(index < i, result, numbers[i])
-            return result
-
-        table = self.graph.compute((len(names),), select)
+        table = self.graph.compute((len(names),), lambda index: pick(index, numbers))
         return {name: table.view((), i) for i, name in enumerate(names)}
 
     def get_owner(self, layer: Learned) -> Learned:

@@ -15,7 +15,7 @@ from cnnctl.graph.builder import Graph
 from cnnctl.graph.dtypes import DType
 from cnnctl.graph.expr import Expr, Value, const
 from cnnctl.graph.maths import clamp, maximum, minimum, where
-from cnnctl.graph.tensor import Shape, Tensor
+from cnnctl.graph.tensor import Shape, Tensor, load_or_zero
 from cnnctl.layers.base import Builder, Layer, Misfit, Name, Padding
 from cnnctl.spec import make_field_error
 
@@ -29,20 +29,12 @@ def crop_or_pad(graph: Graph, x: Tensor, shape: Shape, start: Sequence[int]) -> 
     """Take the window of `x` that begins at `start` and has this shape. Elements outside `x` are zero."""
 
     def read(*position: Expr) -> Expr:
-        return _read_or_zero(x, [index + offset for index, offset in zip(position, start)])
+        return load_or_zero(x, [index + offset for index, offset in zip(position, start)])
 
     y = graph.compute(shape, read, x.dtype)
     opposite = [-offset for offset in start]
     graph.differentiate_as([x], [y], lambda dy: [crop_or_pad(graph, dy, x.shape, opposite)])
     return y
-
-
-def _read_or_zero(x: Tensor, position: Sequence[Expr]) -> Expr:
-    is_inside = const(True, DType.bool)
-    for index, size in zip(position, x.shape):
-        is_inside &= (index >= 0) & (index < size)
-    clamped = [clamp(index, 0, size - 1) for index, size in zip(position, x.shape)]
-    return where(is_inside, x.at(*clamped), 0)
 
 
 class Pad(Layer):
@@ -206,7 +198,7 @@ def _resample_axis(
 
     def sum_taps(*position: Expr) -> Expr:
         before, after = position[:axis], position[axis + 1 :]
-        terms = [_read_or_zero(x, (*before, i, *after)) * weight for i, weight in list_taps(position[axis])]
+        terms = [load_or_zero(x, (*before, i, *after)) * weight for i, weight in list_taps(position[axis])]
         return sum(terms[1:], terms[0])
 
     return graph.compute((*x.shape[:axis], size, *x.shape[axis + 1 :]), sum_taps, x.dtype)

@@ -13,7 +13,7 @@ from cnnctl.kernels.cpu.conv.axis import count_cells, make_axes
 from cnnctl.kernels.cpu.conv.depthwise import count_row_cells
 from cnnctl.kernels.cpu.conv.direct_bf16 import pair_terms
 from cnnctl.kernels.cpu.conv.scratch_tile import FEW_CHANNELS
-from cnnctl.kernels.cpu.conv.space_to_depth import can_fold, fold_geometry
+from cnnctl.kernels.cpu.conv.space_to_depth import can_fold
 from cnnctl.kernels.cpu.conv.template import Knobs
 from cnnctl.kernels.cpu.conv.winograd_matrices import count_products
 from cnnctl.kernels.cpu.gemm import rank_panel_widths
@@ -80,10 +80,10 @@ def plan_winograd_tiling(conv: Conv, name: str) -> WinogradTiling:
 def can_pair(conv: Conv, name: str) -> bool:
     """Whether the named algorithm can run this pass with the GEMM of `paired_gemm`."""
     g = conv.geometry
-    direct = "1x1" if g.kernel == (1, 1) else "direct"  # A job can thus pin `direct` to have a plain 1x1.
+    direct = "1x1" if g.kernel == (1, 1) else "direct"  # Pinning `direct` for a 1x1 thus avoids pairing.
     has_template = name == direct or name in WINOGRAD_TILE_SIZES
     if is_worth_fusing(conv, name) and (g.kernel, g.stride) != ((1, 1), (1, 1)):
-        return False  # Only that convolution has a paired kernel for both backward passes.
+        return False  # A paired kernel for both backward passes exists only for 1x1 with stride 1.
     return has_template and g.groups == 1 and min(g.in_channels, g.out_channels) > FEW_CHANNELS
 
 
@@ -230,7 +230,7 @@ class Heuristics:
 
     def _fold(self) -> Heuristics:
         """Return the heuristics of the convolution that space-to-depth turns this one into."""
-        return Heuristics(replace(self.conv, geometry=fold_geometry(self.conv.geometry)), self.target)
+        return Heuristics(replace(self.conv, geometry=self.conv.geometry.apply_space_to_depth()), self.target)
 
     def _pair_terms(self) -> Heuristics:
         """Return the heuristics of the direct convolution with half as many terms that `direct_bf16` runs."""

@@ -111,11 +111,8 @@ class StepTables:
         row_bytes = 2 * self._call_table.itemsize
         bounds = self._call_table.ctypes.data + row_bytes * np.array([*first_calls, len(calls)])
         self.stages = np.column_stack([end_tickets, bounds[:-1], bounds[1:]]).astype(np.int64)
-        self.address, self.tickets, self.max_chunks = (
-            self.stages.ctypes.data,
-            int(end_tickets[-1]),
-            max(chunks),
-        )
+        self.address = self.stages.ctypes.data
+        self.tickets, self.max_chunks = int(end_tickets[-1]), max(chunks)
 
 
 def print_scheduler(target: Target, name: str) -> str:

@@ -103,9 +103,7 @@ def _diagnose_driver(machine: Machine, status: int) -> str | None:
     """Explain why cuInit failed. Return None if the only cause is that no card is there for this process."""
     if status not in (STUB_LIBRARY, NO_DEVICE):
         return f"NVIDIA's driver did not start (error {status}). If it was just updated, restart the machine"
-    kernel_drivers = _list_kernel_drivers(machine) - {
-        "vfio-pci"
-    }  # That one lends a card to a virtual machine.
+    kernel_drivers = _list_kernel_drivers(machine) - {"vfio-pci"}  # It lends a card to a virtual machine.
     if kernel_drivers and "nvidia" not in kernel_drivers:
         return f"NVIDIA's driver is not loaded. Install it, and then run {format_install_command('cuda12')}"
     if kernel_drivers and status == STUB_LIBRARY and (machine.root / "dev/nvidiactl").exists():

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from cnnctl.backends.layout import ConvLayout
-from cnnctl.graph.expr import NEVER, Expr, indices, where
-from cnnctl.graph.maths import clamp, minimum
+from cnnctl.graph.expr import Expr, indices
+from cnnctl.graph.maths import minimum
 from cnnctl.graph.ops import ROLES, Conv, Map, Pair, Store, conv_result
-from cnnctl.graph.tensor import Tensor, flat_offset, unravel
+from cnnctl.graph.tensor import Tensor, flat_offset, load_or_zero, unravel
 
 
 class ConvertedConv(NamedTuple):
@@ -110,19 +110,11 @@ def _build_index_map(conv: Conv, layout: ConvLayout, role: str) -> _IndexMap:
 
 def _copy_in(native: Tensor, converted: Tensor, index_map: _IndexMap, layer: str) -> Map:
     position, is_real = index_map.to_native(indices(converted.shape))
-    store = Store(converted, _load_or_zero(native, position, is_real))
+    store = Store(converted, load_or_zero(native, position, is_real))
     return Map(converted.shape, (store,), layer, transpose_at=1 if index_map.transposes else 0)
 
 
 def _copy_out(native: Tensor, converted: Tensor, index_map: _IndexMap, layer: str) -> Map:
     position = index_map.to_converted(indices(native.shape))
-    store = Store(native, _load_or_zero(converted, position, ~NEVER))
+    store = Store(native, load_or_zero(converted, position))
     return Map(native.shape, (store,), layer, transpose_at=3 if index_map.transposes else 0)
-
-
-def _load_or_zero(source: Tensor, position: Sequence[Expr], is_valid: Expr) -> Expr:
-    """Load an element. The result is zero where `is_valid` is false or the position is outside the tensor."""
-    for i, size in zip(position, source.shape):
-        is_valid &= (i >= 0) & (i < size)
-    clamped = [clamp(i, 0, size - 1) for i, size in zip(position, source.shape)]
-    return where(is_valid, source.at(*clamped), 0)

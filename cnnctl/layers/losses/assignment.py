@@ -21,7 +21,7 @@ from typing import NamedTuple
 from cnnctl.graph.argmax import SCORE_STEPS, record_argmax
 from cnnctl.graph.builder import Formula, Graph
 from cnnctl.graph.dtypes import DType
-from cnnctl.graph.expr import Expr, Value, const
+from cnnctl.graph.expr import Expr, const, pick
 from cnnctl.graph.maths import clamp, exp, floor, log, maximum, minimum, stop_gradient, where
 from cnnctl.graph.scalars import as_runtime_scalar
 from cnnctl.graph.tensor import Tensor
@@ -99,7 +99,7 @@ class Assigner:
 
         def compute(n: Expr, k: Expr, level: Expr) -> Expr:
             box = self._read_box(n, k)
-            stride = _pick(level, [each.stride for each in self._levels]).to(self._real)
+            stride = pick(level, [each.stride for each in self._levels]).to(self._real)
             return floor((box[axis] + box[axis + 2]) / (2 * stride)).to(DType.int32) - WINDOW // 2
 
         return self._graph.compute(self._windows[:3], compute)
@@ -109,7 +109,7 @@ class Assigner:
 
         A tiny object may hold no anchor point, so every object counts as two of the finest cells across.
         """
-        height, width, stride, first = (_pick(level, values) for values in zip(*self._levels))
+        height, width, stride, first = (pick(level, values) for values in zip(*self._levels))
         slot = slot.to(DType.int32)
         column = self._origins[0].at(n, k, level) + slot % WINDOW
         row = self._origins[1].at(n, k, level) + slot // WINDOW
@@ -151,13 +151,13 @@ class Assigner:
         def rate(n: Expr, k: Expr, cell: Expr) -> tuple[Expr, Expr]:
             level, column, row = levels.at(cell), columns.at(cell), rows.at(cell)
             numbers, box = range(len(self._levels)), self._read_box(n, k)
-            left, top = (_pick(level, [origins.at(n, k, i) for i in numbers]) for origins in self._origins)
+            left, top = (pick(level, [origins.at(n, k, i) for i in numbers]) for origins in self._origins)
             across, down = column - left, row - top
             is_in_window = (across >= 0) & (across < WINDOW) & (down >= 0) & (down < WINDOW)
-            bits = _pick(level, [chosen.at(n, k, i, 0) for i in numbers])
+            bits = pick(level, [chosen.at(n, k, i, 0) for i in numbers])
             is_chosen = is_in_window & (bits >> where(is_in_window, down * WINDOW + across, 0) & 1).equals(1)
 
-            stride = _pick(level, [each.stride for each in self._levels]).to(self._real)
+            stride = pick(level, [each.stride for each in self._levels]).to(self._real)
             x, y = ((index.to(self._real) + 0.5) * stride for index in (column, row))
             is_inside = (x >= box.x0) & (x <= box.x1) & (y >= box.y0) & (y <= box.y1)
             is_ignored = is_inside & self._read_label(n, k).equals(IGNORED_REGION)
@@ -197,8 +197,8 @@ class Assigner:
         cell = cell.to(DType.int32)
         level = sum((where(cell < each.first, 0, 1) for each in self._levels[1:]), const(0, DType.int32))
         places = [(maximum(cell - each.first, 0), each.width) for each in self._levels]
-        column = _pick(level, [place % width for place, width in places])
-        return level, column, _pick(level, [place // width for place, width in places])
+        column = pick(level, [place % width for place, width in places])
+        return level, column, pick(level, [place // width for place, width in places])
 
     def _read_prediction(self, n: Expr, cell: Expr) -> Box:
         return Box(*(stop_gradient(corner.at(n, cell, 0, 0)) for corner in self._corners))
@@ -208,11 +208,3 @@ class Assigner:
 
     def _read_label(self, n: Expr, k: Expr) -> Expr:
         return self._target.at(n, k, CORNERS).to(DType.int32)
-
-
-def _pick(level: Expr, values: Sequence[Value]) -> Expr:
-    """Select the integer that belongs to a level."""
-    result = values[0] if isinstance(values[0], Expr) else const(values[0], DType.int32)
-    for number, value in enumerate(values[1:], 1):
-        result = where(level < number, result, value)
-    return result

@@ -24,7 +24,7 @@ from cnnctl.graph.tensor import Shape, Tensor
 from cnnctl.kernels.bfloat16 import dot_pairs, make_pair
 from cnnctl.kernels.cpu.conv.direct import DirectConv, DirectFilterGradient
 from cnnctl.kernels.cpu.conv.scratch_tile import CHANNEL_AXIS, ChannelRange, ScratchTile, TilePosition
-from cnnctl.kernels.cpu.conv.template import Block, Knobs
+from cnnctl.kernels.cpu.conv.template import Block, ConvTemplate, Knobs
 from cnnctl.kernels.cpu.maps import build_map_specs
 from cnnctl.kernels.cpu.prefetch import find_feature_maps
 from cnnctl.kernels.cpu.target import Target
@@ -71,7 +71,23 @@ def _pair_along(formula: Expr, shape: Shape, axis: int, half: int) -> Expr:
     return make_pair(evaluate(first), evaluate(second))
 
 
-class Bfloat16Conv(DirectConv):
+class _Bfloat16Template(ConvTemplate):
+    """`conv` is the pass over pairs. Its prologues read the tensors of the `unpaired` pass."""
+
+    unpaired: Conv
+
+    def start_block(
+        self, args: Arguments, number: Expr, sources: ChannelRange, results: ChannelRange
+    ) -> Block:
+        block = super().start_block(args, number, sources, results)
+        if self.has_next_block:
+            _prefetch_operand(block, self.unpaired, 0, block.source, self.locate_source(number + 1))
+            if self.conv.kind == "backward_filter":
+                _prefetch_operand(block, self.unpaired, 1, block.result, self.locate_result(number + 1))
+        return replace(block, gemm=replace(block.gemm, fma=dot_pairs))
+
+
+class Bfloat16Conv(_Bfloat16Template, DirectConv):
     """Computes the forward pass or the data gradient."""
 
     channel_multiple: ClassVar[int] = 1
@@ -85,30 +101,13 @@ class Bfloat16Conv(DirectConv):
         pairing = [spec for op in self.filter_maps for spec in build_map_specs(op, self.target)]
         return [*pairing, *super().build_specs()]
 
-    def start_block(
-        self, args: Arguments, number: Expr, sources: ChannelRange, results: ChannelRange
-    ) -> Block:
-        block = super().start_block(args, number, sources, results)
-        if self.has_next_block:
-            _prefetch_operand(block, self.unpaired, 0, block.source, self.locate_source(number + 1))
-        return replace(block, gemm=replace(block.gemm, fma=dot_pairs))
 
-
-class Bfloat16FilterGradient(DirectFilterGradient):
+class Bfloat16FilterGradient(_Bfloat16Template, DirectFilterGradient):
     """Computes the filter gradient."""
 
     def __init__(self, conv: Conv, target: Target, threads: int, knobs: Knobs) -> None:
         self.unpaired = conv
         super().__init__(pair_terms(conv)[0], target, threads, knobs)
-
-    def start_block(
-        self, args: Arguments, number: Expr, sources: ChannelRange, results: ChannelRange
-    ) -> Block:
-        block = super().start_block(args, number, sources, results)
-        if self.has_next_block:
-            _prefetch_operand(block, self.unpaired, 0, block.source, self.locate_source(number + 1))
-            _prefetch_operand(block, self.unpaired, 1, block.result, self.locate_result(number + 1))
-        return replace(block, gemm=replace(block.gemm, fma=dot_pairs))
 
 
 def _prefetch_operand(block: Block, conv: Conv, operand: int, tile: ScratchTile, at: TilePosition) -> None:

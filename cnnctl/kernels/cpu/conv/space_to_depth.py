@@ -23,7 +23,6 @@ from cnnctl.kernels.cpu.conv.winograd import WinogradConv, WinogradFilterGradien
 from cnnctl.kernels.cpu.loops import loop_nest
 from cnnctl.kernels.cpu.target import Target
 from cnnctl.kernels.formulas import Arguments
-from cnnctl.kernels.sizes import ceil_div
 from cnnctl.kernels.spec import KernelSpec
 
 
@@ -32,13 +31,6 @@ def can_fold(conv: Conv) -> bool:
     g = conv.geometry
     reads_image = conv.kind != "backward_data" and g.in_channels <= FEW_CHANNELS and g.groups == 1
     return reads_image and max(g.stride) > 1 and g.dilation == (1, 1)
-
-
-def fold_geometry(g: Geometry) -> Geometry:
-    """Return the geometry after space-to-depth. The folded image includes the padding."""
-    rows, columns = map(ceil_div, g.kernel, g.stride)
-    size = (g.out_size[0] + rows - 1, g.out_size[1] + columns - 1)
-    return Geometry(g.batch, size, g.in_channels * math.prod(g.stride), g.out_channels, (rows, columns))
 
 
 class _FoldedTemplate(ConvTemplate):
@@ -68,7 +60,7 @@ class FoldedWinogradConv(_FoldedTemplate, WinogradConv):
     """Computes the forward pass."""
 
     def __init__(self, conv: Conv, target: Target, threads: int, knobs: Knobs) -> None:
-        self.unfolded, g, weight = conv.geometry, fold_geometry(conv.geometry), conv.operands[1].attr
+        self.unfolded, g, weight = conv.geometry, conv.geometry.apply_space_to_depth(), conv.operands[1].attr
         # Constant filters are folded once, and so they can be packed once too.
         folded = Tensor(g.filter_shape, conv.dtype, conv.layer, constant=weight.root.constant)
         self.folding = Map(folded.shape, (Store(folded, self._fold_filters(weight, g)),), conv.layer)
@@ -90,7 +82,7 @@ class FoldedWinogradFilterGradient(_FoldedTemplate, WinogradFilterGradient):
     """Computes the filter gradient."""
 
     def __init__(self, conv: Conv, target: Target, threads: int, knobs: Knobs) -> None:
-        self.unfolded, g, (store,) = conv.geometry, fold_geometry(conv.geometry), conv.stores
+        self.unfolded, g, (store,) = conv.geometry, conv.geometry.apply_space_to_depth(), conv.stores
         folded = Tensor(g.filter_shape, conv.dtype, conv.layer)
         epilogue = Map(folded.shape, (Store(folded, store.value),), conv.layer)
         super().__init__(replace(conv, geometry=g, epilogue=epilogue), target, threads, knobs)
