@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ from cnnctl.errors import InputError
 MAX_BYTES = 2**31 - 2**24  # This is protobuf's limit, less room for the outputs that tracing adds.
 MAX_NODES = 50_000
 MAX_QUOTED = 80
+
+OpKey = tuple[str, str, str]  # An op or a function is known by its domain, its name and its overload.
 
 
 def read_model(path: Path) -> tuple[onnx.ModelProto, list[Path]]:
@@ -31,12 +34,9 @@ def read_model(path: Path) -> tuple[onnx.ModelProto, list[Path]]:
     if not model.graph.node or not model.graph.output or any(map(_has_damaged_text, _walk_messages(model))):
         raise InputError(f"{path} is damaged, or is not an ONNX model. Export the network to ONNX first.")
     files = [path, *_load_external_data(model, path)]
-    try:
-        model = onnx.inliner.inline_local_functions(model) if model.functions else model
-    except (RuntimeError, onnx.checker.ValidationError) as error:
-        raise InputError(f"{path} is damaged: {quote(str(error))}") from None
-    if len(model.graph.node) > MAX_NODES:
-        raise InputError(f"{path} is over the limit of {MAX_NODES:,} nodes.")
+    if model.functions:
+        model = _inline_functions(model, path)
+    _check_node_count(path, len(model.graph.node))
     _replace_erfc(model.graph)
     return model, files
 
@@ -44,6 +44,32 @@ def read_model(path: Path) -> tuple[onnx.ModelProto, list[Path]]:
 def quote(text: str) -> str:
     """Quote text from a model for a message. It is cut short, and its control characters are spelt out."""
     return repr(text if len(text) <= MAX_QUOTED else f"...{text[-MAX_QUOTED:]}")
+
+
+def _inline_functions(model: onnx.ModelProto, path: Path) -> onnx.ModelProto:
+    """Check the limits first, because functions that call each other can make a small file a huge model."""
+    functions = {(each.domain, each.name, each.overload): each for each in model.functions}
+    calls = {key: _list_calls(function) for key, function in functions.items()}
+    nodes, nbytes = dict[OpKey, int](), dict[OpKey, int]()  # These are for one call, after inlining.
+    try:
+        for key in filter(functions.__contains__, TopologicalSorter(calls).static_order()):
+            nodes[key] = 1 + sum(nodes.get(call, 1) for call in calls[key])
+            nbytes[key] = functions[key].ByteSize() + sum(nbytes.get(call, 0) for call in calls[key])
+    except CycleError:
+        raise InputError(f"{path} is damaged: one of its functions calls itself.") from None
+    outermost = _list_calls(model.graph)
+    _check_node_count(path, sum(nodes.get(call, 1) for call in outermost))
+    _check_size(path, sum(nbytes.get(call, 0) for call in outermost))
+    try:
+        return onnx.inliner.inline_local_functions(model)
+    except (RuntimeError, onnx.checker.ValidationError) as error:
+        raise InputError(f"{path} is damaged: {quote(str(error))}") from None
+
+
+def _list_calls(body: onnx.GraphProto | onnx.FunctionProto) -> list[OpKey]:
+    """List the op or function that each node calls, including the nodes of subgraphs."""
+    nodes = (part for part in _walk_messages(body) if isinstance(part, onnx.NodeProto))
+    return [(node.domain, node.op_type, node.overload) for node in nodes]
 
 
 def _replace_erfc(graph: onnx.GraphProto) -> None:
@@ -54,6 +80,11 @@ def _replace_erfc(graph: onnx.GraphProto) -> None:
         graph.initializer.append(onnx.helper.make_tensor(one, onnx.TensorProto.FLOAT, [], [1]))
         graph.node.insert(place + 1, onnx.helper.make_node("Sub", [one, erf], node.output))
         node.op_type, node.output[:] = "Erf", [erf]
+
+
+def _check_node_count(path: Path, count: int) -> None:
+    if count > MAX_NODES:
+        raise InputError(f"{path} is over the limit of {MAX_NODES:,} nodes.")
 
 
 def _check_size(path: Path, nbytes: int) -> None:

@@ -75,6 +75,30 @@ def test_ops_that_onnxruntime_lacks_too_are_named(model):
         cnnctl.import_onnx(model, "n.yaml")
 
 
+@pytest.mark.parametrize(
+    ("depth", "innermost", "refusal"),
+    [(2, "Relu", None), (60, "Relu", "over the limit of 50,000 nodes"), (2, "f2", "calls itself")],
+)
+def test_functions_are_inlined_only_within_the_limits(model, depth, innermost, refusal):
+    def call(op, source, result):
+        return onnx.helper.make_node(op, [source], [result], domain="" if op == "Relu" else "own")
+
+    write_model(model, [("Conv", "x w", "a"), (f"f{depth}", "a", "y", {"domain": "own"})], SHAPE, w=W)
+    proto = onnx.load(model)
+    proto.opset_import.append(onnx.helper.make_opsetid("own", 1))
+    for level in range(1, depth + 1):
+        inner = f"f{level - 1}" if level > 1 else innermost
+        body = [call(inner, "p", "q"), call(inner, "q", "r")]
+        function = onnx.helper.make_function("own", f"f{level}", ["p"], ["r"], body, proto.opset_import)
+        proto.functions.append(function)
+    onnx.save(proto, model)
+    if refusal:
+        with pytest.raises(InputError, match=refusal):
+            cnnctl.import_onnx(model, "n.yaml")
+    else:
+        assert cnnctl.import_onnx(model, "n.yaml").error < 1e-6
+
+
 def test_names_stay_text(model):
     names = ["a\n  weights: /x # $b", "true", "1e3", "input", "same", "same", "é" * 5000]
     nodes = [
