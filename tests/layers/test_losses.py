@@ -91,6 +91,13 @@ def test_refuses_an_output_that_cannot_score_the_classes(shape, message):
         Classification(classes=[*"abcde"]).check(shape, (8, 8))
 
 
+def test_a_loss_of_ones_own_does_not_take_boxes_for_a_mask():
+    graph, loss = Graph(Precision()), CrossEntropy()
+    boxes, mask = (graph.tensor((2, 7, 5), dtype) for dtype in (DType.float32, DType.int32))
+    assert Loss.compute_sample_weights(loss, graph, boxes) is None
+    assert Loss.compute_sample_weights(loss, graph, mask).shape == (2,)
+
+
 def test_class_weights_by_place_by_name_and_balanced():
     def weights(given):
         return CrossEntropy(weights=given).compute_class_weights(["cat", "dog"], lambda: [30, 10], 40)

@@ -43,8 +43,9 @@ class Loss(TypedSpec):
 
         The loss of a batch is the sum over its valid rows, divided by the sum of their sample weights.
 
-        The target has one of three shapes. (N,) holds a class for each sample. (N, outputs) holds a number
-        for each output. (N, H, W) holds a class for each pixel, and a negative class is ignored.
+        The target has one of four forms. (N,) holds a class for each sample. (N, outputs) holds a number
+        for each output. (N, H, W) holds a class for each pixel, and a negative class is ignored. For a
+        detector, (N, boxes, 5) holds each box's corners and class as floats.
         """
 
     def compute_sample_weights(

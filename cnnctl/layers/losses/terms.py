@@ -13,7 +13,8 @@ from cnnctl.graph.tensor import Tensor
 
 
 def is_mask(target: Tensor) -> bool:
-    return len(target.shape) == 3
+    """Whether a target holds a class for each pixel. Boxes have three axes too, but they are floats."""
+    return len(target.shape) == 3 and not is_float(target.dtype)
 
 
 def record_log_softmax(graph: Graph, output: Tensor) -> Formula:
