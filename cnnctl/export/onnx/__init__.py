@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import replace
 
 from cnnctl.errors import InputError, RunError
 from cnnctl.export.onnx.model import build_model, describe_wide_ports
-from cnnctl.export.onnx.precision import choose_wide_ports
+from cnnctl.export.onnx.precision import WidePorts, choose_wide_ports
 from cnnctl.export.onnx.trial import load_trial
 from cnnctl.export.onnx.verification import TOLERANCE, compute_outputs, measure_error, runs_at_another_size
 from cnnctl.training.input_sizes import find_size_step
@@ -28,15 +29,16 @@ def encode(checkpoint: Checkpoint, fixed_size: bool = False) -> tuple[bytes, lis
     # A network may be so sensitive to a table's values that even a small rounding changes its answers.
     widest = replace(usual, inputs=usual.inputs | frozenset(trial.tables))
     step, notes = None if fixed_size else find_size_step(job, signature), list(trial.notes)
-    if step:
-        content = build_model(job, signature, weights, widest, step).SerializeToString()
-        if not runs_at_another_size(content, job, signature, weights, trial, step):
-            notes.append(
-                "The height and width are fixed, because the model failed its check at another size."
-            )
-            step = None
+
+    @functools.lru_cache(maxsize=1)  # Usually the model that is checked at another size is the final one.
+    def serialize(wide: WidePorts, step: int | None) -> bytes:
+        return bytes(build_model(job, signature, weights, wide, step).SerializeToString())
+
+    if step and not runs_at_another_size(serialize(widest, step), job, signature, weights, trial, step):
+        notes.append("The height and width are fixed, because the model failed its check at another size.")
+        step = None
     for wide in dict.fromkeys([usual, widest]):
-        content = build_model(job, signature, weights, wide, step).SerializeToString()
+        content = serialize(wide, step)
         error = measure_error(content, signature, trial.inputs, expected, trial.columns)
         if error <= TOLERANCE:
             return content, [*notes, *describe_wide_ports(signature, wide)]
