@@ -6,7 +6,6 @@ that exporters leave around flattening, padding and resizing, whatever ops they 
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,10 +16,7 @@ from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
 from cnnctl.errors import InputError
-
-# onnxruntime sends usage data to its makers, unless this is set before it is imported.
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-import onnxruntime
+from cnnctl.onnx_runtime import onnxruntime
 
 Array = NDArray[Any]
 READS_ONLY_SHAPE = ("Shape", "Size")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -14,15 +13,10 @@ from cnnctl.data.batches.inference import iterate_batches
 from cnnctl.data.samples import Array
 from cnnctl.export.onnx.boxes import name_candidates
 from cnnctl.export.onnx.model import name_output
+from cnnctl.onnx_runtime import onnxruntime
 from cnnctl.tasks import Detection, Outputs, Task
 from cnnctl.tasks.scoring import Batch
 
-# onnxruntime sends usage data to its makers, unless this is set before it is imported.
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-import onnxruntime
-from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
-
-RUN_ERRORS = (Fail, InvalidArgument, RuntimeException)
 DTYPES = {"tensor(float)": np.float32, "tensor(double)": np.float64}
 MAX_BATCH_SIZE, MAX_BATCH_PIXELS = 8, 2**20
 

@@ -9,10 +9,11 @@ import numpy as np
 from cnnctl.data import Samples, Signature
 from cnnctl.data.samples import Array
 from cnnctl.errors import InputError
-from cnnctl.export.onnx.runtime import RUN_ERRORS, OnnxNetwork
+from cnnctl.export.onnx.runtime import OnnxNetwork
 from cnnctl.export.onnx.trial import CheckSamples
 from cnnctl.job import Job
 from cnnctl.layers.detection import CORNERS
+from cnnctl.onnx_runtime import RUN_ERRORS
 from cnnctl.tasks import Detection
 from cnnctl.training.input_sizes import change_input_size
 from cnnctl.training.storage.checkpoint import Arrays
