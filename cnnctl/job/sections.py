@@ -15,6 +15,7 @@ from cnnctl.job.model import ModelSpec, add_decoder
 from cnnctl.job.outputs import MAX_OUTPUTS, OutputSpec, check_loss_fits_task, fill_task_and_loss, get_type
 from cnnctl.job.parallel import ParallelSpec
 from cnnctl.job.plugins import PluginFiles
+from cnnctl.job.strides import check_detector_strides
 from cnnctl.job.sweep import SweepSpec
 from cnnctl.job.train import TrainSpec
 from cnnctl.job.tune import TuneSpec
@@ -164,6 +165,7 @@ class Job(Spec):
         heads = dict(self.outputs or {OUTPUT: OutputSpec.model_validate(single)})
         layers = self.model.resolved_layers
         check_wiring(layers, list(self.data.input_columns), heads)
+        check_detector_strides(layers)
         for name, last_layer in find_output_layers(layers, heads).items():
             try:
                 task = heads[name].task.resolve_defaults(heads[name].loss, last_layer)
