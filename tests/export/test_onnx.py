@@ -168,8 +168,8 @@ def test_telemetry_is_off_before_onnxruntime_is_imported():
 
 def test_a_missing_extra_gives_the_install_command(job, cli, monkeypatch):
     folder = cnnctl.train(job).folder
-    monkeypatch.delitem(sys.modules, "cnnctl.export.onnx")
-    monkeypatch.delitem(sys.modules, "cnnctl.export.onnx.verification")
+    for name in ("export.onnx", "export.onnx.verification", "onnx_runtime"):
+        monkeypatch.delitem(sys.modules, f"cnnctl.{name}", raising=False)
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     status, _, error = cli("export", folder, "--to", "m.onnx")
     assert status == 2 and "[onnx]" in error

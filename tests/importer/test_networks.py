@@ -167,11 +167,13 @@ def test_random_windows_and_bounds(tmp_path):
         np.testing.assert_allclose(actual, wanted, atol=1e-4, err_msg=str(node))
 
 
+IMPORTABLE = [name for name in CASES if name != "detect"]  # The decoding of boxes has no translation.
 SIZE_DEPENDENT = [name for name in CASES if name.startswith(("upsample_to", "group_norm", "conv as in"))]
 
 
 @pytest.mark.parametrize(
-    ("case", "free_size"), [*((name, False) for name in CASES), *((name, True) for name in SIZE_DEPENDENT)]
+    ("case", "free_size"),
+    [*((name, False) for name in IMPORTABLE), *((name, True) for name in SIZE_DEPENDENT)],
 )
 def test_cnnctls_own_export_of_every_layer(case, free_size, tmp_path):
     layers = [*CASES[case], {"type": "conv", "channels": 2, "kernel": 1}]
