@@ -54,6 +54,7 @@ def test_a_client_gives_the_mask_of_predict(tmp_path, monkeypatch):
         "data": {"train": "colours.npz", "val": "none"},
         "model": {"layers": [{"type": "conv", "channels": "classes", "kernel": 1}]},
         "task": "segmentation",
+        "optimizer": {"type": "adam", "lr": 2},  # Large logits show how the client enlarges them.
         "train": {"epochs": 1},
     }
     model = cnnctl.load(cnnctl.train(job))
