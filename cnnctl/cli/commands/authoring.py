@@ -25,11 +25,14 @@ def examples(
     out: Annotated[Path | None, Option(metavar="DIR", help="Where the copies go. [default: jobs]")] = None,
 ) -> None:
     """List the example jobs, or copy some with their data."""
+    import yaml
+
     from cnnctl.api.examples import copy_examples, list_examples
 
     if names:
         for job in copy_examples(names, out or "jobs"):
-            say(f"Ready: {format_command('cnnctl', 'train', job)}")
+            command = "sweep" if "sweep" in yaml.safe_load(job.read_bytes()) else "train"
+            say(f"Ready: {format_command('cnnctl', command, job)}")
     elif out:
         raise InputError("--out needs the name of an example, as in: cnnctl examples quickstart --out DIR")
     else:
