@@ -69,7 +69,7 @@ def check_classes(task: Classification, features: Array, y: Array, folds: Array)
         evidence = (ridge.predict(samples) - ridge.explained[ridge.folds[samples]] / (2 * shares)) / shares
         return np.where(shares > TINY, evidence, -np.inf), np.log(shares)
 
-    scale = _fit_scale(*compute_evidence(ridge.trial), labels[ridge.trial])
+    scale = _fit_scale(*compute_evidence(ridge.subsample), labels[ridge.subsample])
     odds, rivals, agreed = np.empty(len(labels)), np.empty(len(labels), int), 0
     for block in ridge.list_blocks(np.arange(len(labels))):
         (evidence, priors), own = compute_evidence(block), (np.arange(len(block)), labels[block])

@@ -15,7 +15,7 @@ from cnnctl.data.samples import Array
 
 BLOCK_VALUES = 2**22  # A block of features or of targets holds about this many values.
 PENALTIES = (0.01, 0.1, 1, 10, 100)  # These are tried, as multiples of the mean variance of a feature.
-ENOUGH = 10_000  # This many samples are enough to choose a penalty or a temperature.
+MAX_SUBSAMPLE = 10_000  # This many samples are enough to choose a penalty or a temperature.
 
 ReadTargets = Callable[[Array], Array]  # It gives a row of float32 targets for each of some samples.
 
@@ -45,8 +45,9 @@ class OutOfFoldRidge:
         self._features, self._read_targets = features, read_targets
         self.folds = np.unique(folds, return_inverse=True)[1]
         self._step = max(1, BLOCK_VALUES // max(features.shape[1], read_targets(np.arange(1)).size))
-        # The choices that concern all samples are made on these, whose scores fit into two blocks.
-        self.trial = np.random.RandomState(0).permutation(len(folds))[: min(ENOUGH, 2 * self._step)]
+        # The penalty and the temperature are chosen on these samples, whose scores fit into two blocks.
+        count = min(MAX_SUBSAMPLE, 2 * self._step)
+        self.subsample = np.random.RandomState(0).permutation(len(folds))[:count]
 
         sums = [self._add_up(np.flatnonzero(self.folds == fold)) for fold in range(self.folds.max() + 1)]
         totals = [sum(parts) for parts in zip(*sums)]
@@ -84,7 +85,7 @@ class OutOfFoldRidge:
         penalties = np.array(PENALTIES, np.float32) * (fits[0].variances.mean() or 1)
         products, squares = np.zeros((2, len(penalties)))
         for fold, fit in enumerate(fits):
-            if len(samples := self.trial[self.folds[self.trial] == fold]):
+            if len(samples := self.subsample[self.folds[self.subsample] == fold]):
                 x = (self._features[samples] - fit.centre) @ fit.axes
                 y = self._read_targets(samples) - fit.means
                 for index, penalty in enumerate(penalties):

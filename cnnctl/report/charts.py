@@ -50,9 +50,10 @@ class Chart:
 
 
 def format_metric_name(name: str) -> str:
-    """Turn `map_50` into "mAP at 0.5". An output's name before a dot stays as it is."""
-    output, dot, metric = name.rpartition(".")
-    return output + dot + " ".join(SPELLINGS.get(word, word) for word in metric.split("_"))
+    """Turn `map_50` into "mAP at 0.5", and an output's `area.rmse` into "RMSE of area"."""
+    output, _, metric = name.rpartition(".")
+    spelt = " ".join(SPELLINGS.get(word, word) for word in metric.split("_"))
+    return f"{spelt} of {output}" if output else spelt
 
 
 def make_charts(history: Sequence[EpochMetrics], best_epoch: int) -> list[Chart]:

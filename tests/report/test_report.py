@@ -89,7 +89,7 @@ def test_an_axis_holds_its_values_in_a_few_ticks(low, stretch):
 
 
 def test_metrics_have_their_usual_spelling_and_outputs_keep_theirs():
-    assert [*map(format_metric_name, ["map_50", "map_a.mean_iou"])] == ["mAP at 0.5", "map_a.mean IoU"]
+    assert [*map(format_metric_name, ["map_50", "map_a.mean_iou"])] == ["mAP at 0.5", "mean IoU of map_a"]
 
 
 def test_long_histories_are_thinned():
