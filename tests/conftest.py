@@ -3,8 +3,9 @@ import os
 import pytest
 from hypothesis import settings
 
-from cnnctl.backends.devices import list_devices
-
+# OpenBLAS's threads spin while they wait for each other, which is very slow beside other tests. NumPy reads
+# this when it is imported.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # Both libraries send usage data, unless these are set before they are imported.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
@@ -23,6 +24,8 @@ def private_cache(request):
 @pytest.fixture(scope="session")
 def problems(private_cache):
     """Maps each device to the reason why it cannot be used here, if there is one."""
+    from cnnctl.backends.devices import list_devices
+
     return {device.name: device.problem for device in list_devices()}
 
 
