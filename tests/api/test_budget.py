@@ -95,7 +95,7 @@ def test_a_detectors_augmentation_suits_any_pixels(tmp_path, channels, dtype, sc
     np.savez(tmp_path / "data.npz", x=images, y=np.tile([4, 4, 20, 30, 0], (10, 1, 1)))
     found = survey(tmp_path / "data.npz", task="detection")
     job = parse_job(draft_job(found, [f"train: {tmp_path / 'data.npz'}"], FAST, scratch).text)
-    signature = load_data(job.data, job.task).signature
+    signature = load_data(job.data, outputs=job.targets).signature
     for augmentation in job.data.augment:
         augmentation.check(signature)
     assert ("color_jitter" in [each.type for each in job.data.augment]) == (dtype != np.float32)

@@ -3,9 +3,10 @@ from dataclasses import replace
 import pytest
 
 from cnnctl.backends.devices import open_backend
-from cnnctl.errors import InputError, RunError
+from cnnctl.errors import InputError
 from cnnctl.graph.dtypes import DType
 from cnnctl.graph.ops import Geometry
+from cnnctl.units import RunError, format_bytes
 from tests.backends import cases
 
 cl = pytest.importorskip("pyopencl")
@@ -34,7 +35,9 @@ def test_no_dispatch_of_a_huge_convolution_is_long(gpu, kind):
 
 def test_a_buffer_above_the_devices_limit_is_refused(gpu):
     backend = open_backend(gpu)
-    with pytest.raises(InputError, match=rf"one buffer.*allows {backend.largest_buffer:,}.*micro_batch"):
+    with pytest.raises(
+        InputError, match=rf"one buffer.*allows {format_bytes(backend.largest_buffer)}.*micro_batch"
+    ):
         backend.allocate(backend.largest_buffer + 1)
 
 
