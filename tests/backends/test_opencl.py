@@ -3,10 +3,10 @@ from dataclasses import replace
 import pytest
 
 from cnnctl.backends.devices import open_backend
-from cnnctl.errors import InputError
+from cnnctl.errors import InputError, RunError
 from cnnctl.graph.dtypes import DType
 from cnnctl.graph.ops import Geometry
-from cnnctl.units import RunError, format_bytes
+from cnnctl.units import format_bytes
 from tests.backends import cases
 
 cl = pytest.importorskip("pyopencl")
