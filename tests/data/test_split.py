@@ -77,6 +77,13 @@ def test_linked_samples_stay_together_and_every_class_trains(samples, seed):
     assert set(y[~chosen]) == set(y) and not must_train[chosen].any()
 
 
+def test_one_more_near_copy_moves_only_a_few_samples():
+    y, exact = np.arange(1000) % 2, np.arange(1000)
+    joined = np.where(exact == 2, 0, exact)
+    before, after = (draw_validation(y, groups, 0.1, 0, exact_groups=exact) for groups in (exact, joined))
+    assert before.sum() == 100 and (before != after).sum() <= 4
+
+
 def test_a_long_chain_is_one_group():
     order = np.random.default_rng(0).permutation(5000)
     assert not link_samples(order // 2, (order + 1) // 2).any()

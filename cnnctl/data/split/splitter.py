@@ -178,12 +178,13 @@ class _Splitter:
             # In another table of the same categories, nearly every row resembles one that has trained.
             must_train = must_train & ~self._relations.by_chance[pool]
 
-        groups = link_samples(self.groups[pool], images)
+        copies = self._relations.copies[pool]
+        groups, exact = link_samples(self.groups[pool], images), link_samples(self.groups[pool], copies)
         if images.shape[1] > 1 and find_oversized(classes, link_samples(images), fraction).any():
             self.sides[pool[draw_by_images(images, fraction, seed, must_train)]] = Side.val
             self._leave_out_straddling()
         else:
-            self.sides[pool[draw_validation(classes, groups, fraction, seed, must_train)]] = Side.val
+            self.sides[pool[draw_validation(classes, groups, fraction, seed, must_train, exact)]] = Side.val
         if Side.val not in self.sides or Side.train not in self.sides:
             raise self._explain_empty_draw(must_train)
 
@@ -191,7 +192,6 @@ class _Splitter:
             self.notes.append(
                 f"{must_train.sum():,} sample(s) have already trained model.weights, so they do not validate."
             )
-        copies = self._relations.copies[pool]
         if near := np.isin(images, images[images != copies]).any(axis=1).sum():
             self.notes.append(f"{near:,} images have near-copies. Each set stays on one side of the split.")
 

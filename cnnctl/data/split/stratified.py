@@ -13,16 +13,28 @@ SMALL_GROUP = 12  # samples: a group of this size is held out whole, even if it 
 
 
 def draw_validation(
-    classes: Indices, groups: Array, fraction: float, seed: int, must_train: Array | None = None
+    classes: Indices,
+    groups: Array,
+    fraction: float,
+    seed: int,
+    must_train: Array | None = None,
+    exact_groups: Array | None = None,
 ) -> Array:
     """Flag the samples that validate: `fraction` of each class, as nearly as whole groups allow.
 
     Every class keeps a sample to train on and, if it can spare one, gets one to validate. A group is never
     drawn if `must_train` flags one of its samples.
+
+    `exact_groups` are the groups before near-copies joined some of them, and both are labelled by
+    `link_samples`. They decide the order of the draw, so one more near-copy changes only a few samples.
     """
     draw = _Draw(classes, fraction)
     barred = np.empty(0, int) if must_train is None else groups[must_train]
-    order, starts, ends = _shuffle_groups(classes, groups, barred, draw.quotas, seed)
+    labels = np.unique(groups if exact_groups is None else exact_groups)
+    # NumPy promises the numbers of RandomState, but not those of Generator, for all of its releases.
+    labels = np.random.RandomState(seed).permutation(labels)
+    labels = labels[np.isin(labels, groups) & ~np.isin(labels, barred)]
+    order, starts, ends = _locate_groups(classes, groups, labels, draw.quotas)
     chosen = np.zeros(len(classes), bool)
     if (ends - starts == 1).all():  # Lone samples are within their quotas, so the loop would take them all.
         chosen[order[starts]] = True
@@ -90,19 +102,16 @@ class _Draw:
         return Counter(self._classes[member] for member in members)
 
 
-def _shuffle_groups(
-    classes: Indices, groups: Array, barred: Array, quotas: list[int], seed: int
+def _locate_groups(
+    classes: Indices, groups: Array, labels: Array, quotas: list[int]
 ) -> tuple[Array, Array, Array]:
     """Return the samples sorted by group, and where each group that could be drawn starts and ends.
 
-    The groups come in random order.
+    The groups come in the order of `labels`.
     """
     order = np.argsort(groups, kind="stable")
     edges = np.append(np.flatnonzero(np.diff(groups[order], prepend=-1)), len(order))
-    # NumPy promises the numbers of RandomState, but not those of Generator, for all of its releases.
-    shuffled = np.random.RandomState(seed).permutation(len(edges) - 1)
-    if len(barred):
-        shuffled = shuffled[~np.isin(groups[order[edges[shuffled]]], barred)]
+    shuffled = groups[order[edges[:-1]]].searchsorted(labels)
     starts, ends = edges[shuffled], edges[shuffled + 1]
 
     # Of the samples that stand alone, only a quota's worth in each class can ever be chosen.
