@@ -58,7 +58,7 @@ def _divide_images(images: Array, groups: Array, must_train: Array, count: int, 
 
     A sample validates in a fold that has all of its images, and trains in one that has none of them.
     """
-    folds = np.random.RandomState(seed).permutation(images.max() + 1) % count
+    folds = np.random.RandomState(seed).permutation(images.size) % count
     folds[images[must_train]] = -1
     splits = []
     for fold in range(count):

@@ -34,6 +34,12 @@ def test_groups_stay_whole_and_classes_stay_in_proportion():
         assert np.ptp(held) <= max(2, 0.15 * held.mean())
 
 
+def test_one_more_near_copy_moves_only_a_few_samples():
+    classes, groups = np.arange(1000) % 2, np.arange(1000)
+    before, after = (assign_folds(classes, own, 5, 0) for own in (groups, np.where(groups == 2, 0, groups)))
+    assert (before != after).sum() <= 10
+
+
 @pytest.fixture
 def photos(tmp_path):
     """Twenty scenes, each with a brighter near-copy. Each of ten patients has two scenes."""

@@ -12,9 +12,13 @@ def assign_folds(classes: Indices, groups: Array, count: int, seed: int) -> Arra
 
     As in scikit-learn's StratifiedGroupKFold, the largest groups are placed first, each in the fold that has
     the least of its classes. Samples that stand alone then even out what is left.
+
+    `groups` are labelled by `link_samples`. A group's label alone decides its rank, and each fold takes a
+    run of neighbouring ranks, so one more near-copy moves only a few of the samples that stand alone.
     """
-    _, groups, sizes = np.unique(groups, return_inverse=True, return_counts=True)
-    ranks = np.random.RandomState(seed).permutation(len(sizes))  # NumPy keeps this generator's numbers.
+    names, groups, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    # NumPy keeps this generator's numbers.
+    ranks = np.random.RandomState(seed).random_sample(names.max(initial=0) + 1)[names]
     order = np.lexsort((ranks[groups], -sizes[groups]))
     is_alone = sizes[groups[order]] == 1
     grouped, alone = order[~is_alone], order[is_alone]
@@ -32,7 +36,8 @@ def assign_folds(classes: Indices, groups: Array, count: int, seed: int) -> Arra
         # Row i has what each fold would hold of the class after taking i more. The lowest places are filled.
         smallest_first = np.argsort(totals, kind="stable")
         levels = held[smallest_first, classes[members[0]]] + np.arange(len(members))[:, None]
-        folds[members] = smallest_first[np.argsort(levels, axis=None, kind="stable")[: len(members)] % count]
+        places = np.argsort(levels, axis=None, kind="stable")[: len(members)]
+        folds[members] = np.sort(smallest_first[places % count])
         totals += np.bincount(folds[members], minlength=count)
     return folds
 

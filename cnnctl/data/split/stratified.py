@@ -116,7 +116,7 @@ def _locate_groups(
 
     # Of the samples that stand alone, only a quota's worth in each class can ever be chosen.
     alone = ends - starts == 1
-    labels = classes[order[starts[alone]]]
+    lone_classes = classes[order[starts[alone]]]
     kept = ~alone
-    kept[alone] = count_earlier_equals(labels) < np.array(quotas)[labels]
+    kept[alone] = count_earlier_equals(lone_classes) < np.array(quotas)[lone_classes]
     return order, starts[kept], ends[kept]
