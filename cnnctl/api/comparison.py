@@ -14,6 +14,7 @@ from typing import Any
 
 from cnnctl.api.arguments import PathLike
 from cnnctl.errors import InputError
+from cnnctl.training.splits import read_validation_names
 from cnnctl.training.storage.checkpoint import Record, read_record
 from cnnctl.training.storage.folder import RunFolder, find_checkpoint
 
@@ -49,6 +50,7 @@ class Comparison:
     runs: list[Entry]
     groups: list[Group]
     skipped: list[str]  # These runs have not finished an epoch.
+    warnings: list[str]  # These name the runs that were validated on different samples.
 
 
 def compare(runs: PathLike | Iterable[PathLike]) -> Comparison:
@@ -68,7 +70,33 @@ def compare(runs: PathLike | Iterable[PathLike]) -> Comparison:
         settings = {key: values[index] for key, values in columns.items()}
         epoch = record.progress.epoch
         entries.append(Entry(str(run), settings, epoch, _read_scores(path, epoch)))
-    return Comparison(entries, _group_by_seed(entries), [str(run) for run in skipped])
+    warnings = _compare_validation_samples(scored, paths, records)
+    return Comparison(entries, _group_by_seed(entries), [str(run) for run in skipped], warnings)
+
+
+def _compare_validation_samples(runs: list[Path], paths: list[Path], records: list[Record]) -> list[str]:
+    """Warn of each run that was validated on other samples than the first run with validation was."""
+    if len({record.data_fingerprint for record in records}) == 1:
+        return []
+    known: list[tuple[Path, str | frozenset[str]]] = []  # Each run has a data.val or its samples' names.
+    for run, path, record in zip(runs, paths, records):
+        source = record.job["data"]["val"]
+        samples = source if isinstance(source, str) else read_validation_names(RunFolder(path.parent))
+        if samples and samples != "none":
+            known.append((run, samples))
+
+    warnings = []
+    for (first, expected), (run, samples) in itertools.product(known[:1], known[1:]):
+        if samples == expected:
+            continue
+        if isinstance(samples, str) or isinstance(expected, str):
+            warnings.append(f"{run} has another data.val than {first}, so their scores may not compare.")
+        else:
+            warnings.append(
+                f"{run} was validated on other samples than {first}, which can change its scores. They share "
+                f"{len(samples & expected):,} of its {len(samples):,}."
+            )
+    return warnings
 
 
 def _has_no_scores(folder: RunFolder) -> bool:

@@ -29,6 +29,11 @@ def read_trained_on(weights: Weights, source: Path | str | None) -> TrainedOn:
     return TrainedOn(names=frozenset(shorten_name(name) for name, side in rows if side == Side.train))
 
 
+def read_validation_names(folder: RunFolder) -> frozenset[str]:
+    """Name the samples of data.train that validated a run, as far as its split.csv tells."""
+    return frozenset(shorten_name(name) for name, side in _read_split_file(folder.best) if side == Side.val)
+
+
 def _read_split_file(checkpoint: Path) -> list[tuple[str, Side]]:
     """Return the name and side of each sample, or nothing if the checkpoint is not in its run's folder."""
     folder = RunFolder(checkpoint.parent)

@@ -33,6 +33,21 @@ def test_changed_layers_and_data_are_differences(job):
         cnnctl.compare([first, first.folder / "best.safetensors"])
 
 
+def test_runs_with_other_validation_samples_are_named(job, cli):
+    write_data(job.parent / "other.npz", seed=1)
+    settings = ["seed=0", "data.size=[12,12]", "data.val=none", "data.split_seed=1", "data.val=other.npz"]
+    runs = [cnnctl.train(job, ["train.epochs=1", each]).folder for each in settings]
+    assert not cnnctl.compare(runs[:3]).warnings
+    first, drawn = (
+        {line for line in (run / "split.csv").read_text().splitlines() if line.endswith(",val")}
+        for run in (runs[0], runs[3])
+    )
+    redrawn, replaced = cli("compare", *runs)[2].splitlines()
+    assert f"{runs[3]} was validated on other samples than {runs[0]}," in redrawn
+    assert redrawn.endswith(f"They share {len(first & drawn)} of its {len(drawn)}.")
+    assert f"{runs[4]} has another data.val" in replaced
+
+
 def test_the_zoo_is_listed_with_its_sizes(cli):
     (line,) = (line for line in cli("zoo")[1].splitlines() if line.startswith("resnet18 "))
     assert "11,689,512" in line and "224x224x3" in line

@@ -210,3 +210,5 @@ def compare(
         say_json(asdict(result))
     else:
         views.show_comparison(result)
+    for warning in result.warnings:
+        say(f"Warning: {warning}", sys.stderr)
