@@ -14,7 +14,8 @@ import time
 
 import numpy as np
 
-from benchmarks.steps import FAMILIES, STANDARD, settings_of
+from benchmarks.families import FAMILIES
+from benchmarks.steps import STANDARD, settings_of
 from cnnctl.backends.cpu.executable import KERNEL_SIGNATURE
 from tests.synthetic import synthetic_trainer
 

@@ -1,189 +1,152 @@
-"""Every command and the Python interface, for each task and device; start-up; runs that share the cores.
+"""Every command and its call in Python, for each task, on a small input and a ten times larger one.
 
-    python -m benchmarks.commands [TASK ...] [cpu] [opencl] [cuda]
-    python -m benchmarks.commands epochs | startup | sharing
+    python -m benchmarks.commands [TASK ...] [cpu | opencl | cuda]
 
 Each cell is "small / large": seconds on 300 samples and on 3,000. A table has twenty times as many rows, and
-segmentation a quarter as many images. Kernels are compiled and images decoded beforehand. The kernels are
-kept for the next time, so the first time takes longer.
+segmentation a quarter as many images. Each call is made once before it is timed, so kernels are compiled and
+images decoded. The kernels are kept, so the first time takes longer. `audit` downloads a MobileNet once.
 """
 
 import contextlib
 import itertools
-import json
 import os
 import shutil
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Collection
 from pathlib import Path
-
-import numpy as np
+from types import SimpleNamespace
+from typing import NamedTuple
 
 import cnnctl
-from benchmarks.workloads import TASKS, write_photos, write_workload
-from cnnctl.backends.devices import list_devices
+from benchmarks.stopwatch import choose_names, print_table, run_command, time_call
+from benchmarks.workloads import TASKS, write_workload
 from cnnctl.cache import get_cache_folder
 
 SIZES = (300, 3_000)
 DEVICES = ("cpu", "opencl", "cuda")
-ON_A_DEVICE = {
-    "train": "train job.yaml --out run {device}",
-    "evaluate": "evaluate run {device}",
-    "predict, all": "predict run {everything} --csv answers.csv {device}",
-}
-ON_THE_CPU = {"init": "init {init} --out init.yaml", "check": "check job.yaml"}
-OF_ANY_SIZE = {  # these read no data, or no more than `check` does
-    "predict, one": "predict run {file}",
-    "inspect": "inspect run {file}",
-    "export, ONNX": "export run --to model.onnx",
-}
-OF_ANY_TASK = {  # nor do these depend on the task, so only the first has them
-    "export, weights": "export run --to model.safetensors",
-    "compare": "compare run",
-    "bench": "bench job.yaml",
-    "tune": "tune job.yaml tune.budget=0.5",
-}
+AUDIT_WEIGHTS = "hf:timm/mobilenetv3_small_100.lamb_in1k"
+WITH_PHOTOS = set(TASKS) - {"table", "similarity"}
 WITHOUT_A_JOB = ("--help", "devices", "zoo", "schema", "examples")
-RESNET = """
-data: {train: photos, size: [32, 32], augment: [{type: crop, padding: 4}, flip]}
-model: {zoo: resnet20}
-device: cpu
-train: {epochs: 2}
-"""
-FIRST_STEP = """
-import os, sys, cnnctl, cnnctl.cli.commands
-class Leaver(cnnctl.Watcher):
-    def stepped(self, status):
-        print(16 / status.images_per_second, flush=True)
-        os._exit(0)
-cnnctl.train("job.yaml", out=sys.argv[1], watcher=Leaver())
-"""
 
 
-def run(command, folder, *extra):
-    """Seconds and output."""
-    arguments = [sys.executable, *(["-c", command, *extra] if extra else ["-m", "cnnctl", *command.split()])]
-    started = time.perf_counter()
-    done = subprocess.run(arguments, cwd=folder, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return time.perf_counter() - started, done.stdout
+class Operation(NamedTuple):
+    """The command is filled from a context, which is a workload with its model. The call gets the same."""
+
+    command: str
+    call: Callable | None = None
+    tasks: Collection[str] = tuple(TASKS)
+    grows: bool = True  # If it does not read all the data, it is timed only on the small input.
 
 
-def timed(function, *arguments, **keywords):
-    started = time.perf_counter()
-    function(*arguments, **keywords)
-    return time.perf_counter() - started
+OPERATIONS = {
+    "init": Operation(
+        "init {init} --out out/job.yaml",
+        lambda c: cnnctl.init(c.init.split()[0], "out/job.yaml", label=c.init.split()[2:]),
+        set(TASKS) - {"similarity", "two_heads"},
+    ),
+    "check": Operation("check job.yaml", lambda c: cnnctl.check("job.yaml")),
+    "audit": Operation(
+        f"audit job.yaml --weights {AUDIT_WEIGHTS}",
+        lambda c: cnnctl.audit("job.yaml", weights=AUDIT_WEIGHTS),
+        WITH_PHOTOS,
+    ),
+    "train": Operation("train job.yaml", lambda c: cnnctl.train("job.yaml")),
+    "sweep, 3 trials": Operation("sweep job.yaml", lambda c: cnnctl.sweep("job.yaml")),
+    "evaluate": Operation("evaluate run", lambda c: c.model.evaluate()),
+    "predict": Operation(
+        "predict run {everything} --csv out/answers.csv", lambda c: c.model.predict(c.everything)
+    ),
+    "predict --tta": Operation(
+        "predict run {everything} --csv out/answers.csv --tta",
+        lambda c: c.model.predict(c.everything, tta=True),
+        WITH_PHOTOS,
+    ),
+    "predict --explain": Operation(
+        "predict run {everything} --explain out/pictures",
+        lambda c: list(c.model.explain(c.everything)),
+        {"classification", "multi_label", "two_heads"},
+    ),
+    "predict --draw": Operation(
+        "predict run {everything} --draw out/pictures",
+        lambda c: list(c.model.draw(c.everything)),
+        {"detection"},
+    ),
+    "embed": Operation(
+        "embed run {everything} --to out/features.npz",
+        lambda c: c.model.embed(c.everything),
+        set(TASKS) - {"segmentation", "detection"},
+    ),
+    "export --int8": Operation(
+        "export run --to out/model.onnx --int8", lambda c: c.model.export_int8("out/model.onnx")
+    ),
+    "predict, one": Operation("predict run {file}", grows=False),
+    "inspect": Operation("inspect run {file}", lambda c: c.model.inspect(c.one), grows=False),
+    "export, ONNX": Operation(
+        "export run --to model.onnx", lambda c: c.model.export("model.onnx"), grows=False
+    ),
+}
+# These do not depend on the task or on the amount of data. `import` reads the model that `export` wrote.
+OPERATIONS |= {
+    name: Operation(command, call, {"classification"}, grows=False)
+    for name, command, call in (
+        (
+            "import",
+            "import model.onnx --out net.yaml",
+            lambda c: cnnctl.import_onnx("model.onnx", "net.yaml"),
+        ),
+        ("export, weights", "export run --to w.safetensors", lambda c: c.model.export("w.safetensors")),
+        ("compare", "compare run", lambda c: cnnctl.compare(["run"])),
+        ("bench", "bench job.yaml", None),
+        ("tune", "tune job.yaml tune.budget=0.5", None),
+    )
+}
 
 
-def from_python(workload, device):
-    """Calls in a process that has made them before, which also leaves the caches warm for the commands."""
-    setting = f"device={device}"
-    model = cnnctl.load(cnnctl.train("job.yaml", setting, out=device), setting)
-    model.evaluate()
-    model.predict(workload.everything)
-    if device == "cpu":
-        model.inspect(workload.one)
-    each = [timed(model.predict, workload.one) for _ in range(50)]
-    return {
-        "Python: train": timed(cnnctl.train, "job.yaml", setting),
-        "Python: evaluate": timed(model.evaluate),
-        "Python: predict, all": timed(model.predict, workload.everything),
-        "Python: predict, one, in ms": 1000 * statistics.median(each),
-    }
+def empty_outputs():
+    shutil.rmtree("out")
+    Path("out").mkdir()
 
 
-def from_a_shell(workload, device, commands):
-    shutil.rmtree("run", ignore_errors=True)
-    words = workload._asdict() | {"device": f"device={device}"}
-    wanted = {name: each for name, each in commands.items() if workload.init or name != "init"}
-    return {name: run(each.format(**words), ".")[0] for name, each in wanted.items()}
-
-
-def every_command(tasks, devices, scratch):
-    cells = {device: defaultdict(lambda: defaultdict(list)) for device in devices}
-    for task, count in itertools.product(tasks, SIZES):
-        print(f"{task}, {count:,}", file=sys.stderr)
-        workload = write_workload(task, folder := scratch / f"{task}-{count}", count)
-        with contextlib.chdir(folder):
-            for device in devices:
-                commands = ON_A_DEVICE | ON_THE_CPU if device == "cpu" else ON_A_DEVICE
-                if device == "cpu" and count == min(SIZES):
-                    commands |= OF_ANY_SIZE | (OF_ANY_TASK if task == tasks[0] else {})
-                calls = from_python(workload, device)
-                for name, seconds in (from_a_shell(workload, device, commands) | calls).items():
-                    cells[device][name][task].append(f"{seconds:.2f}")
-        for stale in ("tuning", "images"):
-            shutil.rmtree(get_cache_folder(stale))
-    for device, rows in cells.items():
-        print(f"\n| On {device} | {' | '.join(tasks)} |\n{'|---' * (1 + len(tasks))}|")
-        for name, row in rows.items():
-            print(f"| {name} | {' | '.join(' / '.join(row[task]) for task in tasks)} |")
-    print("\n" + ", ".join(f"`{name}` {run(name, scratch)[0]:.2f} s" for name in WITHOUT_A_JOB))
-
-
-def epochs(folder):
-    """A process's speed varies with where its memory lies, so each runs several times, in turns."""
-    write_photos(folder / "photos", 10_000)
-    (folder / "job.yaml").write_text(RESNET)
-    benches, reals = [], []
-    for turn in range(5):
-        benches.append(json.loads(run("bench job.yaml --json", folder)[1])["images_per_second"])
-        run(f"train job.yaml train.epochs=1 --out {turn}", folder)
-        reals.append(json.loads((folder / str(turn) / "metrics.jsonl").read_text())["images_per_second"])
-    real, bench = statistics.median(reals), statistics.median(benches)
-    print(f"A real epoch: {real:,.0f} images/s. bench: {bench:,.0f}. Ratio {real / bench:.3f}.")
-
-
-def write_job(folder, network, side, batch):
-    pixels = np.random.default_rng(0).integers(0, 256, (batch, side, side, 3), np.uint8)
-    np.savez(folder / "data.npz", x=pixels, y=np.arange(batch) % 8)
-    settings = {"data": {"train": "data.npz", "val": "none"}, "model": {"zoo": network}, "device": "cpu"}
-    (folder / "job.yaml").write_text(json.dumps(settings | {"train": {"batch_size": batch, "epochs": 1}}))
-
-
-def startup(folder):
-    print(f"--help: {min(run('--help', folder)[0] for _ in range(5)):.2f} s")
-    write_job(folder, "resnet18", 224, 16)
-    for cache in ("cold", "warm"):
-        seconds, step = run(FIRST_STEP, folder, cache)
-        print(f"ResNet-18, {cache} cache: {seconds:.2f} s to the end of a first step of {float(step):.2f} s")
-
-
-def sharing(folder):
-    for network, side, batch in (("lenet", 28, 64), ("resnet20", 32, 128)):
-        write_job(folder, network, side, batch)
-
-        def speed(_=None):
-            return json.loads(run("bench job.yaml --json", folder)[1])["images_per_second"]
-
-        alone = max(speed(), speed())
-        with ThreadPoolExecutor() as pool:
-            shares = [f"{each / alone:.0%}" for each in pool.map(speed, range(2))]
-        print(f"{network}: two runs on the same cores keep {' and '.join(shares)} of their speed")
-
-
-PARTS = {part.__name__: part for part in (epochs, startup, sharing)}
+def time_operations(workload, operations):
+    """Yield the name of a table, the name of a row and its figure."""
+    Path("out").mkdir()
+    context = SimpleNamespace(**workload._asdict(), model=cnnctl.load(cnnctl.train("job.yaml", out="run")))
+    for name, operation in operations.items():
+        if operation.call:
+            operation.call(context)
+            empty_outputs()
+            yield "Python", name, time_call(operation.call, context)
+            empty_outputs()
+        yield "Command", name, run_command(operation.command.format(**vars(context)))[0]
+        empty_outputs()
+    if "predict, one" in operations:
+        each = [time_call(context.model.predict, workload.one) for _ in range(50)]
+        yield "Python", "predict, one, in ms", 1000 * statistics.median(each)
 
 
 def main(words, scratch):
-    usable = [each.name for each in list_devices() if each.name in DEVICES and not each.problem]
-    if strange := set(words) - {*PARTS, *TASKS, *usable}:
-        sys.exit(f"Unknown: {', '.join(strange)}. Choose from {', '.join([*TASKS, *usable, *PARTS])}.")
-    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
-    if parts := [word for word in words if word in PARTS]:
-        for name in parts:
-            os.environ["CNNCTL_CACHE"] = str(scratch / name / "cache")
-            (scratch / name).mkdir()
-            PARTS[name](scratch / name)
-        return
+    tasks, (device, *_) = choose_names(words, TASKS, DEVICES)
     os.environ["CNNCTL_CACHE"] = str(get_cache_folder("benchmark"))
-    tasks, devices = ([name for name in each if name in words] or list(each) for each in (TASKS, usable))
-    every_command(tasks, devices, scratch)
+    tables = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
+    for task, count in itertools.product(tasks, SIZES):
+        print(f"{task}, {count:,}", file=sys.stderr)
+        workload = write_workload(task, folder := scratch / f"{task}-{count}", count, device)
+        operations = {
+            name: operation
+            for name, operation in OPERATIONS.items()
+            if task in operation.tasks and (operation.grows or count == min(SIZES))
+        }
+        with contextlib.chdir(folder):
+            for table, name, figure in time_operations(workload, operations):
+                tables[table][name][task].append(f"{figure:.2f}")
+        for stale in ("tuning", "images", "features"):
+            shutil.rmtree(get_cache_folder(stale))
+    for table, rows in sorted(tables.items()):
+        print_table([table, *tasks], ([name, *(" / ".join(rows[name][t]) for t in tasks)] for name in rows))
+    print("\n" + ", ".join(f"`{name}` {run_command(name, scratch)[0]:.2f} s" for name in WITHOUT_A_JOB))
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from benchmarks.families import FAMILIES
 from benchmarks.rivals import MODES, ON_A_CARD, Rival
 from benchmarks.turns import race
 from cnnctl.graph.dtypes import DType
@@ -42,14 +43,6 @@ STANDARD = {
 ODD = {"odd_wide": (36, 200), "odd_branching": (44, 200), "odd_bottleneck": (18, 200)}
 WIDE = {"wide_dilated": (6, 64), "wide_signal": (24, 256), "wide_depthwise": (10, 128)}
 # One member of each of the zoo's families.
-FAMILIES = (
-    "resnet50",
-    "convnext_tiny",
-    "efficientnet_b0",
-    "mobilenetv3_large_100",
-    "regnety_008",
-    "densenet121",
-)
 SEGMENTING = {"unet": (2, 16)}  # these take a mask for each image
 BATCHES = STANDARD | ODD | WIDE | {"unet": (2, 32), "convnext_tiny": (8, 128)}
 RATE = 0.01

@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image
 
 SIZE = [36, 44]
+FLIPPED = {"size": SIZE, "augment": ["flip"]}
 TAGS = ("cat", "dog", "indoors", "night", "people")
 
 
@@ -59,7 +60,7 @@ def classification(folder, count):
 def multi_label(folder, count):
     paths = write_photos(folder / "photos", count)
     write_table(folder / "list.csv", path=paths, tags=tags(count))
-    job = {"data": {"train": "list.csv", "size": SIZE}, "model": {"layers": [*BODY, head()]}}
+    job = {"data": {"train": "list.csv", **FLIPPED}, "model": {"layers": [*BODY, head()]}}
     return Workload(job | {"task": "multi_label"}, "list.csv", "list.csv", PHOTO, paths[0])
 
 
@@ -85,8 +86,29 @@ def segmentation(folder, count):
         image.getchannel(0).point(lambda value: value // 100).save(folder / f"cells/masks/{number}.png")
     enlarging = {"type": "conv_transpose", "channels": "classes", "kernel": 2, "stride": 2}
     layers = [*unit(12), *unit(24, stride=2), enlarging]
-    job = {"data": {"train": "cells", "size": SIZE}, "model": {"layers": layers}, "task": "segmentation"}
+    job = {"data": {"train": "cells", **FLIPPED}, "model": {"layers": layers}, "task": "segmentation"}
     return Workload(job, "cells", "cells/images", PHOTO, "cells/images/0.jpg")
+
+
+def detection(folder, count):
+    """Each image has three boxes, in YOLO's format."""
+    rng = np.random.default_rng(0)
+    write_photos(folder / "scenes", count, classes=1)
+    (folder / "scenes/0").rename(folder / "scenes/images")
+    (folder / "scenes/labels").mkdir()
+    for number in range(count):
+        boxes = np.column_stack([range(3), rng.uniform(0.3, 0.7, (3, 2)), rng.uniform(0.2, 0.5, (3, 2))])
+        np.savetxt(folder / f"scenes/labels/{number}.txt", boxes, "%.3g")
+    layers = [
+        *unit(12, stride=2),
+        *unit(20, stride=2),
+        {"type": "max_pool", "name": "cells"},
+        {"type": "conv", "channels": "classes", "name": "logits"},
+        {"type": "conv", "channels": 4, "name": "boxes", "from": "cells"},
+        {"type": "detect", "from": ["logits", "boxes"], "strides": [8]},
+    ]
+    job = {"data": {"train": "scenes", **FLIPPED, "size": [48, 64]}, "model": {"layers": layers}}
+    return Workload(job | {"task": "detection"}, "scenes", "scenes/images", PHOTO, "scenes/images/0.jpg")
 
 
 def similarity(folder, count):
@@ -109,17 +131,21 @@ def two_heads(folder, count):
     write_table(folder / "list.csv", path=paths, kind=np.arange(count) % 7, age=np.arange(count) % 90 / 3)
     layers = [*BODY, head(name="kind"), head(name="age", **{"from": "features"})]
     outputs = {"kind": {"label": "kind"}, "age": {"label": "age", "loss": "huber"}}
-    job = {"data": {"train": "list.csv", "size": SIZE}, "model": {"layers": layers}, "outputs": outputs}
+    job = {"data": {"train": "list.csv", **FLIPPED}, "model": {"layers": layers}, "outputs": outputs}
     return Workload(job, "", "photos", PHOTO, paths[0])
 
 
-TASKS = {f.__name__: f for f in (classification, multi_label, table, segmentation, similarity, two_heads)}
+TASKS = {
+    write.__name__: write
+    for write in (classification, multi_label, table, segmentation, detection, similarity, two_heads)
+}
 
 
-def write_workload(task, folder, count):
+def write_workload(task, folder, count, device="cpu"):
     """Its job goes to job.yaml."""
     folder.mkdir()
     workload = TASKS[task](folder, count)
-    training = {"device": "cpu", "optimizer": "adamw", "train": {"epochs": 1, "batch_size": 96}}
-    (folder / "job.yaml").write_text(json.dumps(workload.job | training))
+    training = {"device": device, "optimizer": "adamw", "train": {"epochs": 1, "batch_size": 96}}
+    sweep = {"trials": 3, "space": {"optimizer.lr": {"low": 0.001, "high": 0.01}}}
+    (folder / "job.yaml").write_text(json.dumps(workload.job | training | {"sweep": sweep}))
     return workload
