@@ -77,6 +77,8 @@ class Backend(ABC):
     fuses_untimed: bool = True  # If this is false, only a search or a pin makes a convolution fuse anything.
     tuned_only: tuple[str, ...] = ()  # Only a search or a pin may choose the algorithms with these names.
     overwrites_vectors: bool = True  # Whether a per-channel result may be stored over a dead operand.
+    # Whether a kernel for both backward passes reads each element of x only before it stores that of dx.
+    overwrites_paired_input: bool = False
 
     @property
     def identity(self) -> str:

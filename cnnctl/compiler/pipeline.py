@@ -23,7 +23,11 @@ from cnnctl.compiler.fusion.saved_operands import save_operands
 from cnnctl.compiler.fusion.shifts import precompute_shifts
 from cnnctl.compiler.layout.conversion import convert_layouts
 from cnnctl.compiler.lowering import Lowering, hoist_constant_launches
-from cnnctl.compiler.memory.channel_slices import alias_channel_slices, protect_concatenations
+from cnnctl.compiler.memory.channel_slices import (
+    alias_channel_slices,
+    overwrite_wider_operands,
+    protect_concatenations,
+)
 from cnnctl.compiler.memory.eviction import RecomputeSchedule
 from cnnctl.compiler.memory.in_place import reuse_in_place
 from cnnctl.compiler.memory.liveness import extend_side_stream_lifetimes, find_lifetimes
@@ -88,11 +92,14 @@ def build_plan(
     if schedule:
         ops = rematerialize(ops, keep, schedule)
         observe("rematerialize", ops)
+        if lowering.backend.has_channel_slices:
+            ops = overwrite_wider_operands(ops, keep)
+            observe("overwrite_wider_operands", ops)
     chains = lowering.backend.find_chains(ops, keep, lowering.choose)
     if share_memory:
         # The ops of a chain run at the same time, so none may overwrite what another reads.
         shared = [t for chain in chains if len(chain) > 1 for i in chain for t in ops[i].reads]
-        ops = reuse_in_place(ops, [*keep, *shared], lowering.backend.overwrites_vectors)
+        ops = reuse_in_place(ops, [*keep, *shared], lowering.backend)
         observe("reuse_in_place", ops)
 
     setup, body = hoist_constant_launches(lowering.lower_with_chains(ops, chains))

@@ -10,11 +10,10 @@ from dataclasses import replace
 from functools import cached_property
 
 from cnnctl.compiler.fusion.saved_operands import split_saved_operands
-from cnnctl.compiler.lowering import Lowering, count_workspace_bytes
+from cnnctl.compiler.lowering import Lowering
 from cnnctl.compiler.memory.rematerialization import ScheduleSearch
 from cnnctl.compiler.pipeline import assign_layouts, build_plan
 from cnnctl.compiler.program import Plan, Program
-from cnnctl.graph.ops import Op
 from cnnctl.graph.tensor import Tensor
 
 LEVELS = (1, 2, 3)
@@ -66,10 +65,7 @@ class ProgramPlanner:
 
     @cached_property
     def _search(self) -> ScheduleSearch:
-        def count_workspace(op: Op) -> int:
-            return count_workspace_bytes(op, self._lowering.lower([op]))
-
-        return ScheduleSearch(self._evictable.body, self._program.outputs, count_workspace)
+        return ScheduleSearch(self._evictable.body, self._program.outputs, self._lowering)
 
 
 class PoolPlanner:

@@ -121,6 +121,40 @@ def test_levels_agree_on_random_networks(seed, monkeypatch):
     assert_levels_agree(random_layers(seed, 2), monkeypatch, train=train)
 
 
+@pytest.mark.parametrize("groups", [1, 20])
+def test_a_kernel_for_both_backward_passes_stores_dx_over_x(groups, monkeypatch):
+    layers = [
+        *({"type": "conv", "channels": 20, "kernel": 1}, "relu"),
+        *({"type": "conv", "name": "both", "channels": 20, "groups": groups}, "global_avg_pool"),
+        {"type": "dense", "units": "classes"},
+    ]
+    settings = {"device": "cpu", "shape": (21, 19, 3)}
+    (apart, expected), (pooled, bits) = (trained_bits(layers, n, monkeypatch, **settings) for n in (1, 2))
+    assert bits == expected
+
+    def count_feature_maps(step):
+        return sum(tensor.shape == (6, 21, 19, 20) for tensor in step.offsets)
+
+    assert count_feature_maps(pooled) < count_feature_maps(apart)
+
+
+def test_level_3_stores_a_dense_blocks_gradient_over_the_wider_one_before_it(monkeypatch):
+    layers = [{"type": "conv", "name": "c0", "channels": 20, "kernel": 1}]
+    for i in range(1, 4):
+        layers += ["batch_norm", "relu", {"type": "conv", "channels": 20, "kernel": 1}]
+        layers += ["relu", {"type": "conv", "name": f"p{i}", "channels": 4, "kernel": 1}]
+        layers.append({"type": "concat", "name": f"c{i}", "from": [f"c{i - 1}", f"p{i}"]})
+    layers += ["relu", "global_avg_pool", {"type": "dense", "units": "classes"}]
+    settings = {"device": "cpu", "shape": (24, 24, 3)}
+    (pooled, expected), (smallest, bits) = (trained_bits(layers, n, monkeypatch, **settings) for n in (2, 3))
+    assert bits == expected
+
+    def count_sliced_buffers(step):
+        return len({tensor.root for launch in step.launches for tensor in launch.writes if tensor.pitch})
+
+    assert count_sliced_buffers(pooled) == 1 < count_sliced_buffers(smallest)
+
+
 def test_a_limit_buys_as_little_recomputation_as_it_needs():
     model = {"layers": random_layers(1, 4)}
     _, unlimited = build(model)
@@ -172,7 +206,13 @@ def test_only_an_operand_read_at_its_own_position_is_overwritten():
     weight = Tensor((1, 1, 4, 4), DType.float32, persistent=True)
     y = convolve(graph, mirrored, weight, Geometry(2, (4, 4), 4, 4, (1, 1)))
     z = graph.map(abs, y)
-    assert [op.writes[0] for op in reuse_in_place(graph.ops, [z])] == [x, x, mirrored, y, z]
+    assert [op.writes[0] for op in reuse_in_place(graph.ops, [z], ReferenceBackend())] == [
+        x,
+        x,
+        mirrored,
+        y,
+        z,
+    ]
 
 
 def test_state_is_written_once_and_a_map_of_changed_state_is_kept():

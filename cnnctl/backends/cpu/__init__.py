@@ -34,6 +34,7 @@ class CpuBackend(HostBackend):
 
     name = "cpu"
     has_channel_slices = True
+    overwrites_paired_input = True
     precisions = (DType.float32, DType.bfloat16, DType.float64)
     tuned_only = ("amx",)  # No real processor has run it yet.
 

@@ -20,10 +20,12 @@ from cnnctl.graph.expr import indices, split_constant
 from cnnctl.graph.ops import Conv, Exchange, Map, Op, Store, find_elementwise_outputs
 from cnnctl.graph.substitution import rename_tensors
 from cnnctl.graph.tensor import Tensor
+from cnnctl.graph.usedef import UseDef
 
 # Consumers read two parts through the concatenation's formula instead. That needs no copy either, and lets a
 # U-Net evaluate its upsampling and its norms on the way, so that those parts are never stored at all.
 MIN_PARTS = 3
+MAX_WIDENING = 1.5  # A result that is stored over a wider operand keeps all of that operand's bytes live.
 
 
 class Place(NamedTuple):
@@ -53,6 +55,38 @@ def alias_channel_slices(ops: Sequence[Op], keep: Collection[Tensor]) -> list[Op
         if tensor is not buffer
     }
     return _alias_copies([rename_tensors(op, views) for op in ops if op not in concatenations], keep)
+
+
+def overwrite_wider_operands(ops: Sequence[Op], keep: Collection[Tensor]) -> list[Op]:
+    """Store a result over the first channels of a dead operand that is a little wider.
+
+    The gradient of a DenseNet block's buffer is such a result. It loses some channels at each layer.
+    """
+    usedef, movable = UseDef(ops), _find_movable(ops, keep)
+    views: dict[Tensor, Tensor] = {}
+    result: list[Op] = []
+    for position, original in enumerate(ops):
+        op = rename_tensors(original, views)
+        dead = [x for x in find_wider_operands(op) if x in movable and usedef.readers(x)[-1] == position]
+        for target, operand in zip(find_elementwise_outputs(op), dead):
+            if target in movable and target.dtype is operand.dtype:
+                views[target] = operand.slice_channels(0, op.shape[3])
+                op = rename_tensors(op, {target: views[target], operand: views[target]})
+        result.append(op)
+    return result
+
+
+def find_wider_operands(op: Op) -> list[Tensor]:
+    """Return the temporaries of which a data gradient reads only the first channels, at its own position."""
+    if not (isinstance(op, Conv) and op.kind == "backward_data"):
+        return []
+    channels = op.shape[3]
+    alike = [x for x in op.epilogue.reads if x.shape[:-1] == op.shape[:3] and x.base is None]
+    wider = [x for x in alike if channels < x.shape[3] <= MAX_WIDENING * channels and not x.persistent]
+    own_position = {x.over(op.shape) for x in wider}
+    other_loads = [*op.operand_loads, *(load for load in op.epilogue.loads if load not in own_position)]
+    read_elsewhere = {load.attr.root for load in other_loads}
+    return sorted((x for x in wider if x not in read_elsewhere), key=lambda x: x.size)
 
 
 def _plan_buffers(ops: Sequence[Op], keep: Collection[Tensor]) -> tuple[set[Op], dict[Tensor, Place]]:

@@ -36,6 +36,15 @@ class OpSummary:
 
 
 @dataclass(frozen=True)
+class FixedBytes:
+    """The live bytes of the tensors that cannot be evicted, at one op."""
+
+    before: int  # The op's own results do not exist yet while its operands are recomputed.
+    during: int
+    unplaced_results: int  # So many of its results could still be stored over an evictable operand.
+
+
+@dataclass(frozen=True)
 class Rerun:
     """The op at `position` runs again just before the op at `before`, and stores only `writes`."""
 
@@ -61,7 +70,7 @@ class Simulator:
     """
 
     def __init__(
-        self, ops: Sequence[OpSummary], producers: dict[Tensor, OpSummary], fixed_bytes: Sequence[int]
+        self, ops: Sequence[OpSummary], producers: dict[Tensor, OpSummary], fixed_bytes: Sequence[FixedBytes]
     ) -> None:
         self.ops, self.producers, self.fixed_bytes = ops, producers, fixed_bytes
         self.nbytes = {tensor: tensor.nbytes for tensor in producers}
@@ -100,30 +109,38 @@ class _Simulation:
 
     def advance(self, op: OpSummary) -> None:
         """Recompute the evicted operands of `op`, and then run it."""
-        self.now = op.position
+        self.now, fixed = op.position, self.step.fixed_bytes[op.position]
         producers = (self.step.producers[tensor] for tensor in self._find_evicted_ancestors(op.reads))
         by_position = {producer.position: producer for producer in producers}
         chain = [by_position[position] for position in sorted(by_position)]
         self.locks = Counter(tensor for each in (*chain, op) for tensor in each.reads)
         for producer in chain:
             writes = [t for t in producer.writes if t not in self.resident and self._is_needed(t)]
-            self._run(producer, writes)
+            self._run(producer, writes, fixed.before, len(writes))
             self.reruns.append(Rerun(self.now, producer.position, writes))
             self.cost += producer.cost
-        self._run(op, op.writes)
+        self._run(op, op.writes, fixed.during, fixed.unplaced_results)
 
-    def _run(self, op: OpSummary, writes: Sequence[Tensor]) -> None:
-        """Allocate the results, evict what does not fit beside them, and free what is then dead."""
+    def _run(self, op: OpSummary, writes: Sequence[Tensor], fixed_bytes: int, results: int) -> None:
+        """Allocate the results, evict what does not fit beside them, and free what is then dead.
+
+        Up to `results` operands are overwritten: the dead ones, and others only if nothing else makes room.
+        """
         nbytes = self.step.nbytes
         self.resident.update((tensor, -1) for tensor in writes)
         self.used += sum(nbytes[tensor] for tensor in writes)
         self.locks.subtract(op.reads)
-        overwritten = [nbytes[t] for t in op.reads if t in op.overwritable and not self._is_needed(t)]
-        other_bytes = self.step.fixed_bytes[self.now] + op.workspace - sum(overwritten[: len(writes)])
+        overwritable = [t for t in op.reads if t in op.overwritable and not self.locks[t]]
+        overwritten = [t for t in overwritable if not self._is_needed(t)][:results]
+        other_bytes = fixed_bytes + op.workspace - sum(nbytes[t] for t in overwritten)
         self._evict_until(self.budget - other_bytes, in_use={*op.reads, *writes})
+        for tensor in [t for t in overwritable if t not in overwritten][: results - len(overwritten)]:
+            if self.used + other_bytes > self.budget:
+                overwritten.append(tensor)
+                other_bytes -= nbytes[tensor]
         self.peak = max(self.peak, self.used + other_bytes)
         for tensor in (*op.reads, *writes):
-            if self._is_needed(tensor):
+            if tensor not in overwritten and self._is_needed(tensor):
                 self._enqueue(tensor)
             else:
                 self._free(tensor)

@@ -8,37 +8,44 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
+from cnnctl.backends.base import Backend
+from cnnctl.graph.expr import list_loads
 from cnnctl.graph.ops import Conv, Op, find_elementwise_outputs, is_whole_temporary
 from cnnctl.graph.substitution import rename_tensors
 from cnnctl.graph.tensor import Tensor
 from cnnctl.graph.usedef import UseDef
 
 
-def reuse_in_place(ops: Sequence[Op], keep: Collection[Tensor], vectors: bool = True) -> list[Op]:
+def reuse_in_place(ops: Sequence[Op], keep: Collection[Tensor], backend: Backend) -> list[Op]:
     """Rename each result to a dead operand of the same type, where it has one. `keep` is left alone.
 
-    Without `vectors`, so are the results of per-channel maps. A GPU may evaluate such a map in every group of
-    the next kernel, and none of them may overwrite what the others still read.
+    On a GPU, so are the results of per-channel maps. It may evaluate such a map in every group of the next
+    kernel, and none of them may overwrite what the others still read.
     """
     usedef = UseDef(ops)
     kept = {tensor.root for tensor in keep}
     names: dict[Tensor, Tensor] = {}
     for position, op in enumerate(ops):
-        dead = [t for t in find_overwritable(op) if usedef.readers(t)[-1] == position and t not in kept]
+        overwritable = find_overwritable(op, backend)
+        dead = [t for t in overwritable if usedef.readers(t)[-1] == position and t not in kept]
         for result in find_elementwise_outputs(op):
             operand = next((tensor for tensor in dead if tensor.dtype is result.dtype), None)
-            if operand and result not in kept and (vectors or len(op.shape) > 1):
+            if operand and result not in kept and (backend.overwrites_vectors or len(op.shape) > 1):
                 dead.remove(operand)
                 names[result] = names.get(operand, operand)
     return [rename_tensors(op, names) for op in ops]
 
 
-def find_overwritable(op: Op) -> list[Tensor]:
+def find_overwritable(op: Op, backend: Backend) -> list[Tensor]:
     """Return the temporaries of which `op` reads each element only at that element's own position."""
     elementwise = op.epilogue if isinstance(op, Conv) else op
     candidates = [tensor for tensor in elementwise.reads if is_whole_temporary(tensor, op)]
+    loads = list(elementwise.loads)
+    convolved = op.all_operands if isinstance(op, Conv) else []
+    if isinstance(op, Conv) and op.filter_gradient and backend.overwrites_paired_input:
+        x, dy = op.filter_gradient.operands
+        loads, convolved = loads + list_loads([x]), [*op.operands, dy]
     own_position = {tensor.over(op.shape) for tensor in candidates}
-    read_elsewhere = {load.attr.root for load in elementwise.loads if load not in own_position}
-    if isinstance(op, Conv):
-        read_elsewhere.update(load.attr.root for load in op.operand_loads)
+    read_elsewhere = {load.attr.root for load in loads if load not in own_position}
+    read_elsewhere.update(load.attr.root for load in list_loads(convolved))
     return [tensor for tensor in candidates if tensor not in read_elsewhere]

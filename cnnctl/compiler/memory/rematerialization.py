@@ -9,12 +9,16 @@ from __future__ import annotations
 import bisect
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
-from cnnctl.compiler.memory.eviction import OpSummary, RecomputeSchedule, Simulator
+from cnnctl.backends.base import Backend
+from cnnctl.compiler.lowering import Lowering, count_workspace_bytes
+from cnnctl.compiler.memory.channel_slices import find_wider_operands
+from cnnctl.compiler.memory.eviction import FixedBytes, OpSummary, RecomputeSchedule, Simulator
 from cnnctl.compiler.memory.in_place import find_overwritable
 from cnnctl.compiler.memory.liveness import Lifetime, find_lifetimes, sum_live
 from cnnctl.graph.ops import Conv, Op, find_elementwise_outputs
@@ -23,7 +27,7 @@ from cnnctl.graph.tensor import Tensor
 from cnnctl.graph.usedef import eliminate_dead_code
 
 FLOPS_PER_BYTE = 32  # So many FLOPs take as long as moving a byte. It lies between a CPU's and a GPU's ratio.
-MAX_EXTRA_WORK = 0.27  # This share of a step is a little less than one more forward pass.
+MAX_EXTRA_WORK = 0.28  # This share of a step is a little less than one more forward pass.
 MIN_SAVING = 0.02  # A schedule must lower the peak by this share to be worth more time.
 MIN_EVICTED_SIZE = 1 / 256  # A tensor below this share of the largest one is never evicted.
 BUDGETS_PER_SWEEP = 10
@@ -32,22 +36,24 @@ BUDGETS_PER_SWEEP = 10
 class ScheduleSearch:
     """Finds schedules that trade time for memory in a sequence of ops."""
 
-    def __init__(self, ops: Sequence[Op], keep: Collection[Tensor], workspace: Callable[[Op], int]) -> None:
+    def __init__(self, ops: Sequence[Op], keep: Collection[Tensor], lowering: Lowering) -> None:
         lifetimes = find_lifetimes(ops, keep)
         evictable = _find_evictable(ops, lifetimes)
+        fixed = [life for life in lifetimes if life.tensor not in evictable]
+        workspaces = [count_workspace_bytes(op, lowering.lower([op])) for op in ops]
 
         def summarise(position: int, op: Op) -> OpSummary:
             reads = list(dict.fromkeys(tensor.root for tensor in op.reads if tensor.root in evictable))
             writes = [tensor for tensor in op.writes if tensor in evictable]
-            overwritable, cost = find_overwritable(op), _estimate_cost(op)
-            return OpSummary(position, reads, writes, overwritable, workspace(ops[position]), cost)
+            overwritable, cost = find_overwritable(op, lowering.backend), _estimate_cost(op)
+            return OpSummary(position, reads, writes, overwritable, workspaces[position], cost)
 
         summaries = [summarise(position, op) for position, op in enumerate(ops)]
         reruns = [
             summarise(s.position, _keep_stores(ops[s.position], s.writes)) for s in summaries if s.writes
         ]
         producers = {tensor: rerun for rerun in reruns for tensor in rerun.writes}
-        self._simulator = Simulator(summaries, producers, _count_fixed_bytes(ops, lifetimes, evictable))
+        self._simulator = Simulator(summaries, producers, _count_fixed_bytes(ops, fixed, lowering.backend))
         self._max_cost = MAX_EXTRA_WORK * sum(summary.cost for summary in summaries)
 
     @cached_property
@@ -104,16 +110,22 @@ def _estimate_cost(op: Op) -> float:
     return sum((min(t.size, positions) if t.persistent else t.size) * t.dtype.itemsize for t in op.tensors)
 
 
-def _count_fixed_bytes(
-    ops: Sequence[Op], lifetimes: Sequence[Lifetime], evictable: Collection[Tensor]
-) -> list[int]:
-    """Return the live bytes that cannot be evicted, at each position. An in-place result adds none."""
-    fixed = {life.tensor: life for life in lifetimes if life.tensor not in evictable}
-    totals = sum_live(list(fixed.values()), len(ops))
+def _count_fixed_bytes(ops: Sequence[Op], fixed: Sequence[Lifetime], backend: Backend) -> list[FixedBytes]:
+    """Count the live bytes that cannot be evicted, at each position. An in-place result adds none."""
+    before = sum_live([replace(life, first=life.first + 1) for life in fixed], len(ops))
+    during = sum_live(fixed, len(ops))
+    last_use = {life.tensor: life.last for life in fixed}
+    counts = []
     for position, op in enumerate(ops):
-        dying = [t.nbytes for t in find_overwritable(op) if t in fixed and fixed[t].last == position]
-        totals[position] -= sum(dying[: len(find_elementwise_outputs(op))])
-    return [int(total) for total in totals]
+        results = find_elementwise_outputs(op)
+        operands = find_overwritable(op, backend)
+        if backend.has_channel_slices:
+            operands += find_wider_operands(op)
+        dead = [tensor for tensor in operands if last_use.get(tensor) == position]
+        saved = sum(math.prod(op.shape) * tensor.dtype.itemsize for tensor in dead[: len(results)])
+        unplaced = max(0, len(results) - len(dead))
+        counts.append(FixedBytes(int(before[position]), int(during[position]) - saved, unplaced))
+    return counts
 
 
 def _find_evictable(ops: Sequence[Op], lifetimes: Sequence[Lifetime]) -> set[Tensor]:
