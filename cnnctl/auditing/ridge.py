@@ -28,14 +28,21 @@ class _Sums(NamedTuple):
     xy: Array
 
 
-class _Fit(NamedTuple):
-    """The regression of one fold, along the principal axes of its training features."""
+class _Moments(NamedTuple):
+    """The means and the covariances of one fold's training samples."""
 
     centre: Array  # This is the mean of the features.
     means: Array  # These are the means of the targets.
-    variances: Array  # Each axis has one.
-    axes: Array
-    covariances: Array  # Each axis has one with each target.
+    xx: Array  # Each feature has a covariance with each feature,
+    xy: Array  # and one with each target.
+
+    def solve(self, penalty: float) -> Array:
+        """Return the weights of the regression.
+
+        One eigendecomposition would serve all penalties. But its threads wait for each other so often that
+        it takes ten times as long when other programs use the cores.
+        """
+        return np.linalg.solve(self.xx + penalty * np.eye(len(self.xx), dtype=np.float32), self.xy)
 
 
 class OutOfFoldRidge:
@@ -51,14 +58,15 @@ class OutOfFoldRidge:
 
         sums = [self._add_up(np.flatnonzero(self.folds == fold)) for fold in range(self.folds.max() + 1)]
         totals = [sum(parts) for parts in zip(*sums)]
-        fits = [_solve(_Sums(*(total - part for total, part in zip(totals, own)))) for own in sums]
-        penalty = self._choose_penalty(fits)
-        shrunk = [fit.covariances / (fit.variances + penalty)[:, None] for fit in fits]
-        self._centres = [fit.centre for fit in fits]
-        self._weights = [fit.axes @ own for fit, own in zip(fits, shrunk)]
+        moments = [
+            _compute_moments(_Sums(*(total - part for total, part in zip(totals, own)))) for own in sums
+        ]
+        penalty = self._choose_penalty(moments)
+        self._centres = [own.centre for own in moments]
+        self._weights = [own.solve(penalty) for own in moments]
         # Both have a row for each fold. The second is the covariance of each target with its prediction.
-        self.means = np.stack([fit.means for fit in fits])
-        self.explained = np.stack([(fit.covariances * own).sum(axis=0) for fit, own in zip(fits, shrunk)])
+        self.means = np.stack([own.means for own in moments])
+        self.explained = np.stack([(own.xy * w).sum(axis=0) for own, w in zip(moments, self._weights)])
 
     def list_blocks(self, samples: Array) -> Iterator[Array]:
         """Cut a list of samples into parts whose features and targets take little memory."""
@@ -80,23 +88,23 @@ class OutOfFoldRidge:
             sums = [total + part for total, part in zip(sums, own)]
         return _Sums(*sums)
 
-    def _choose_penalty(self, fits: list[_Fit]) -> float:
+    def _choose_penalty(self, moments: list[_Moments]) -> float:
         """Choose by the correlation of predictions and targets, as the predictions are scaled afterwards."""
-        penalties = np.array(PENALTIES, np.float32) * (fits[0].variances.mean() or 1)
+        penalties = np.array(PENALTIES, np.float32) * (moments[0].xx.diagonal().clip(0).mean() or 1)
         products, squares = np.zeros((2, len(penalties)))
-        for fold, fit in enumerate(fits):
+        for fold, own in enumerate(moments):
             if len(samples := self.subsample[self.folds[self.subsample] == fold]):
-                x = (self._features[samples] - fit.centre) @ fit.axes
-                y = self._read_targets(samples) - fit.means
+                x = self._features[samples] - own.centre
+                y = self._read_targets(samples) - own.means
                 for index, penalty in enumerate(penalties):
-                    predicted = (x / (fit.variances + penalty)) @ fit.covariances
+                    predicted = x @ own.solve(penalty)
                     products[index] += np.vdot(predicted, y)
                     squares[index] += np.vdot(predicted, predicted)
         return float(penalties[np.argmax(products / np.sqrt(np.where(squares > 0, squares, 1)))])
 
 
-def _solve(sums: _Sums) -> _Fit:
+def _compute_moments(sums: _Sums) -> _Moments:
     centre, means = sums.x / sums.samples, sums.y / sums.samples
-    variances, axes = np.linalg.eigh((sums.xx / sums.samples - np.outer(centre, centre)).astype(np.float32))
-    covariances = axes.T @ (sums.xy / sums.samples - np.outer(centre, means)).astype(np.float32)
-    return _Fit(centre.astype(np.float32), means.astype(np.float32), variances.clip(0), axes, covariances)
+    xx = sums.xx / sums.samples - np.outer(centre, centre)
+    xy = sums.xy / sums.samples - np.outer(centre, means)
+    return _Moments(*(moment.astype(np.float32) for moment in (centre, means, xx, xy)))

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageEnhance
 
 from cnnctl.data.prepare.resizer import ImageResizer
-from cnnctl.data.preprocessing import LUMA, Decoding
+from cnnctl.data.preprocessing import Decoding
 from cnnctl.data.samples import Array
 from cnnctl.tasks.targets.base import Size
 
 # From no heat to the most, the colours are dark blue, blue, green, yellow and red.
 COLOURS = np.array([(20, 20, 110), (0, 130, 255), (40, 220, 120), (255, 230, 0), (255, 0, 0)])
+PALETTE = np.column_stack(
+    [np.interp(range(256), np.linspace(0, 255, len(COLOURS)), band) for band in COLOURS.T]
+).astype(np.uint8)
 UNSEEN_BRIGHTNESS = 0.4  # The parts of an image that a crop hides from the network are this dark.
 
 
@@ -20,9 +23,13 @@ def draw_heat(picture: Array, heat: Array) -> Array:
     heat = _resize(heat, picture.shape[:2])
     is_seen = np.isfinite(heat)
     shares = np.where(is_seen, heat, 0) / (heat.max(initial=0, where=is_seen) or 1)
-    tint = np.stack([np.interp(shares, np.linspace(0, 1, len(COLOURS)), band) for band in COLOURS.T], axis=-1)
-    grey = (picture @ np.array(LUMA))[..., None]
-    return np.asarray(np.where(is_seen[..., None], (grey + tint) / 2, grey * UNSEEN_BRIGHTNESS), np.uint8)
+    tint = Image.fromarray(np.rint(255 * shares.clip(0)).astype(np.uint8))
+    tint.putpalette(PALETTE.tobytes())
+    grey = Image.fromarray(picture).convert("L").convert("RGB")
+    dark = ImageEnhance.Brightness(grey).enhance(UNSEEN_BRIGHTNESS)
+    return np.asarray(
+        Image.composite(Image.blend(grey, tint.convert("RGB"), 0.5), dark, Image.fromarray(is_seen))
+    )
 
 
 def undo_resize(plane: Array, rule: Decoding, size: Size) -> Array:

@@ -34,6 +34,8 @@ def to_image(pixels: NDArray[Any]) -> Image:
     from PIL import Image
 
     shown = pixels[..., :3]
+    if pixels.dtype == np.uint8 and shown.shape[2] == 3:
+        return Image.fromarray(shown)
     if pixels.dtype == np.uint16:
         values = stretch(shown)
     else:

@@ -49,9 +49,12 @@ def draw_outlines(picture: Array, outlines: Sequence[Outline], side: int | None 
     font, height, margin = ImageFont.load_default(size), round(1.25 * size), size // 5
     is_covered = np.zeros((image.height, image.width), np.bool_)
     for (left, top, _, _), (_, colour, caption) in zip(boxes, outlines):
+        top = max(top - height, 0)
+        if not caption or is_covered[top : top + height, left : left + 1].any():
+            continue  # Measuring a text is slow, and most captions in a crowd end here.
         text = _spell_in_ascii(caption)
         width = round(font.getlength(text)) + 2 * margin
-        left, top = min(left, image.width - width), max(top - height, 0)
+        left = min(left, image.width - width)
         area = is_covered[top : top + height, left : left + width]
         if text and left >= 0 and not area.any():
             area[...] = True
