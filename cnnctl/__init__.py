@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from cnnctl.api.importing import import_onnx
     from cnnctl.api.jobs import bench, check, train
     from cnnctl.api.model import Model, load
-    from cnnctl.api.starter import init
+    from cnnctl.api.starter.command import init
     from cnnctl.api.sweeps import sweep
     from cnnctl.api.tuning import tune
     from cnnctl.plugins import allow_plugin
@@ -33,8 +33,9 @@ __all__ = [
 _MODULES = {
     "Interrupted": "training.signals", "Model": "api.model", "Prediction": "tasks", "Run": "training.run",
     "Watcher": "training.watcher", "allow_plugin": "plugins", "audit": "api.audits", "bench": "api.jobs",
-    "check": "api.jobs", "compare": "api.comparison", "import_onnx": "api.importing", "init": "api.starter",
-    "load": "api.model", "sweep": "api.sweeps", "train": "api.jobs", "tune": "api.tuning",
+    "check": "api.jobs", "compare": "api.comparison", "import_onnx": "api.importing",
+    "init": "api.starter.command", "load": "api.model", "sweep": "api.sweeps", "train": "api.jobs",
+    "tune": "api.tuning",
 }  # fmt: skip
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from cnnctl.api.arguments import JobLike, Overrides, PathLike, as_job
-from cnnctl.api.recipes import ACCURATE_WEIGHTS
+from cnnctl.api.starter.recipes import ACCURATE_WEIGHTS
 from cnnctl.auditing.features import LEAST_SIDE, PretrainedExtractor, Size, choose_size
 from cnnctl.auditing.findings import AllSamples, DoubtfulLabel, Finding, Outlier
 from cnnctl.data import Data

@@ -13,7 +13,7 @@ from cnnctl.api.arguments import PathLike
 from cnnctl.api.predictions import index_classes
 from cnnctl.api.result_tables import Cells, join_cells, make_evaluate_output, write_table
 from cnnctl.data import Samples, Signature
-from cnnctl.data.batches.inference import Answers, compute_answers, group_by_output, group_by_sample
+from cnnctl.data.batches.inference import SampleArrays, compute_answers, group_by_output, group_by_sample
 from cnnctl.data.ragged import is_ragged
 from cnnctl.data.samples import Array
 from cnnctl.errors import InputError
@@ -35,16 +35,16 @@ class Threshold:
     negatives: int  # This is the number of samples of other classes.
 
 
-class LazyAnswers(Mapping[str, Answers]):
+class LazyAnswers(Mapping[str, SampleArrays]):
     """Each output's answers, where they are too large to keep. Reading them runs the network again."""
 
     def __init__(self, forward: Forward, samples: Samples, signature: Signature) -> None:
         self._forward = forward
         self._samples = samples
         self._signature = signature
-        self._all: Mapping[str, Answers] = {}
+        self._all: Mapping[str, SampleArrays] = {}
 
-    def __getitem__(self, output: str) -> Answers:
+    def __getitem__(self, output: str) -> SampleArrays:
         if not self._all:
             self._all = group_by_output(list(self._compute()), self._samples, self._signature)
         return self._all[output]
@@ -71,7 +71,7 @@ class Evaluation:
     tasks: Mapping[str, Task]
     samples: Sequence[str]  # These are paths, or positions in an array.
     targets: Mapping[str, Array]
-    answers: Mapping[str, Answers]  # These are probabilities, values or masks.
+    answers: Mapping[str, SampleArrays]  # These are probabilities, values or masks.
     skipped: Sequence[str] = ()  # This has "path: cause" for each unreadable file that was skipped.
     inputs: Sequence[Path] = ()  # `write_csv` must not replace these files.
     trained: int = 0  # So many of the given samples were also in the model's training data.
@@ -149,7 +149,7 @@ def evaluate(
         return batch
 
     scores = scorer.score(map(keep_answers, forward(samples)), len(samples))
-    answers: Mapping[str, Answers] = LazyAnswers(forward, samples, signature)
+    answers: Mapping[str, SampleArrays] = LazyAnswers(forward, samples, signature)
     if nbytes <= MAX_KEPT_BYTES:
         answers = group_by_output(kept, samples, signature)
     names = [samples.name(row) for row in samples.rows.tolist()]

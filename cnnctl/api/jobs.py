@@ -10,7 +10,7 @@ from typing import Any
 from cnnctl.api.arguments import JobLike, Overrides, PathLike, as_job
 from cnnctl.cache import get_cache_folder
 from cnnctl.compiler.planner import LEVELS
-from cnnctl.data import Audit, Data, audit
+from cnnctl.data import Data, DataChecks, audit
 from cnnctl.errors import InputError
 from cnnctl.job import Job
 from cnnctl.layers import LayerSummary
@@ -39,7 +39,7 @@ class Check:
     job: Job
     data: Data
     summary: JobSummary
-    audit: Audit
+    audit: DataChecks
     planner: StepPlanner
 
     def __repr__(self) -> str:

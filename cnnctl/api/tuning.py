@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cnnctl.api.arguments import JobLike, Overrides, as_job
-from cnnctl.compiler.autotune.benchmark import Trial
+from cnnctl.compiler.autotune.benchmark import AlgorithmTrial
 from cnnctl.compiler.autotune.search import SearchResult
 from cnnctl.compiler.choices import Choices
 from cnnctl.graph.ops import Geometry
@@ -75,7 +75,7 @@ def _make_table(result: SearchResult, choices: Choices, order: dict[str, int]) -
     return CandidateTable(layers, conv.kind, conv.geometry, rows, 1000 * result.default.seconds)
 
 
-def _describe_trial(trial: Trial, chosen: bool) -> dict[str, Any]:
+def _describe_trial(trial: AlgorithmTrial, chosen: bool) -> dict[str, Any]:
     algorithm = trial.choice.algorithm
     return {
         "algo": algorithm.name,

@@ -3,7 +3,7 @@
 from cnnctl.data.augment import Augmentation
 from cnnctl.data.batches.assembly import Fields, assemble, prepare_for_device
 from cnnctl.data.dataset import Data, SplitRow
-from cnnctl.data.inspection import Audit, audit
+from cnnctl.data.inspection import DataChecks, audit
 from cnnctl.data.load import choose_columns, download, load_data, load_samples
 from cnnctl.data.prepare.unlabelled import load_images
 from cnnctl.data.preprocessing import Expected, Preprocessing
@@ -13,9 +13,9 @@ from cnnctl.data.spec import DataSpec
 from cnnctl.data.survey import Survey, survey
 
 __all__ = [
-    "Audit",
     "Augmentation",
     "Data",
+    "DataChecks",
     "DataSpec",
     "Expected",
     "Fields",

@@ -25,7 +25,7 @@ class Copy(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Audit:
+class DataChecks:
     """The results of the checks."""
 
     counts: dict[str, dict[str, int]]  # The keys are a split, and then a class.
@@ -57,14 +57,15 @@ class Audit:
         return found
 
 
-def audit(data: Data) -> Audit:
+def audit(data: Data) -> DataChecks:
     """Run the checks. Two images are identical if their stored pixels are equal, whatever their files."""
     counts = {split: _count_classes(data, samples) for split, samples in data.splits.items()}
     unreadable = list(dict.fromkeys(cause for samples in data.splits.values() for cause in samples.skipped))
     sets = [] if data.preprocessing.is_rows else _find_identical(data)
     duplicates = [copies for copies in sets if len({copy.split for copy in copies}) > 1]
     conflicts = [copies for copies in sets if len({copy.label for copy in copies}) > 1]
-    return Audit(counts, unreadable, duplicates, conflicts, data.origins.near_copies if data.origins else ())
+    near_copies = data.origins.near_copies if data.origins else ()
+    return DataChecks(counts, unreadable, duplicates, conflicts, near_copies)
 
 
 def _count_classes(data: Data, samples: Samples) -> dict[str, int]:

@@ -269,4 +269,5 @@ class Detection(ProbabilityTask):
 
     def format_mistake(self, answer: Array, target: Any) -> str:
         counts = self.compare(answer, target).count()
-        return f"{counts['missed']:,} missed, {counts['false_alarms']:,} false alarm(s)"
+        missed, wrong = counts["missed"], counts["false_alarms"]
+        return f"{missed:,} missed, {wrong:,} false alarm{'' if wrong == 1 else 's'}"

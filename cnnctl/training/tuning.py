@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from cnnctl.backends.base import Executable
-from cnnctl.compiler.autotune.benchmark import Trial
+from cnnctl.compiler.autotune.benchmark import AlgorithmTrial
 from cnnctl.compiler.autotune.search import SearchResult, search, search_briefly
 from cnnctl.compiler.autotune.verification import verify_choices
 from cnnctl.compiler.choices import Choices
@@ -96,7 +96,7 @@ def _fill_cache(planner: StepPlanner, seconds: float, watcher: Watcher) -> None:
             cache.save_winner(problem, winners.get(problem, choices[problem.sites[0]]))
 
 
-def _collect_choices(results: list[SearchResult], pick: Callable[[SearchResult], Trial]) -> Choices:
+def _collect_choices(results: list[SearchResult], pick: Callable[[SearchResult], AlgorithmTrial]) -> Choices:
     return {site: pick(result).choice for result in results for site in result.problem.sites}
 
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import cnnctl
-from cnnctl.api.budget import draft_job
-from cnnctl.api.duration import DeviceSpeed
-from cnnctl.api.recipes import list_recipes
+from cnnctl.api.starter.budget import draft_job
+from cnnctl.api.starter.duration import DeviceSpeed
+from cnnctl.api.starter.recipes import list_recipes
 from cnnctl.data import Survey, load_data, survey
 from cnnctl.job import load_job, parse_job
 from cnnctl.layers import Loss

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from cnnctl.api.examples import copy_examples, list_examples
-from cnnctl.api.starter import init
+from cnnctl.api.starter.command import init
 from cnnctl.job import build_job_schema, load_job
 
 pytestmark = pytest.mark.usefixtures("job")

@@ -67,9 +67,9 @@ def init(
     ] = None,
 ) -> None:
     """Write a starter job for some data, and show it."""
-    from cnnctl.api import starter
+    from cnnctl.api.starter import command
 
-    job = starter.init(
+    job = command.init(
         data,
         out,
         label=label or (),

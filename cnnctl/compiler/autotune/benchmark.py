@@ -45,7 +45,7 @@ THOROUGH, BRIEF = Effort(6, 2e-3), Effort(4, 5e-4)
 
 
 @dataclass(eq=False)
-class Trial:
+class AlgorithmTrial:
     """What is known about one candidate. It becomes a row in the results of `cnnctl tune`."""
 
     choice: Choice
@@ -69,7 +69,11 @@ class Benchmark:
     """A problem's typical neighbourhood on tensors of its own, with a plan for each trial."""
 
     def __init__(
-        self, backend: Backend, problem: ConvProblem, trials: Sequence[Trial], effort: Effort = THOROUGH
+        self,
+        backend: Backend,
+        problem: ConvProblem,
+        trials: Sequence[AlgorithmTrial],
+        effort: Effort = THOROUGH,
     ) -> None:
         self._backend, self._bare, self._effort = backend, problem.convs[0], effort
         original = problem.typical.conv
@@ -142,7 +146,7 @@ class Benchmark:
         self._time_prologues(runtime)
         self._time_in_rounds(executables, deadline)
 
-    def check(self, runtime: Runtime, deadline: float = math.inf) -> dict[Trial, Executable]:
+    def check(self, runtime: Runtime, deadline: float = math.inf) -> dict[AlgorithmTrial, Executable]:
         """Compare each new trial's result with the reference's, and return those that are right."""
         for seed, tensor in enumerate(self._conv.reads):
             runtime.write_repeated(tensor, make_random_pattern(self._conv, tensor, seed))
@@ -174,7 +178,7 @@ class Benchmark:
         for trial, split in self._splits.items():
             trial.prologue_seconds = sum(seconds[each] * self._shares[each] for each in split.stored_operands)
 
-    def _check(self, trial: Trial, runtime: Runtime) -> None:
+    def _check(self, trial: AlgorithmTrial, runtime: Runtime) -> None:
         split = self._splits[trial]
         written = set(split.conv.writes).union(*(op.writes for op in split.epilogue))
         error = max(c.read_relative_error(runtime) for t, c in self._comparisons.items() if t in written)
@@ -182,7 +186,7 @@ class Benchmark:
         if error > get_tolerance(self._bare, trial.choice.algorithm):
             trial.status, trial.reason = "inaccurate", f"its relative error is {error:.1e}"
 
-    def _time_in_rounds(self, executables: Mapping[Trial, Executable], deadline: float) -> None:
+    def _time_in_rounds(self, executables: Mapping[AlgorithmTrial, Executable], deadline: float) -> None:
         """Time the candidates in turns, so that a busy moment slows all alike. The shortest time counts."""
         started = time.perf_counter()
         for number in range(self._effort.rounds):

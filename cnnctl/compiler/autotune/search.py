@@ -10,7 +10,14 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from cnnctl.compiler.autotune.benchmark import BRIEF, THOROUGH, Benchmark, Effort, Trial, compile_benchmarks
+from cnnctl.compiler.autotune.benchmark import (
+    BRIEF,
+    THOROUGH,
+    AlgorithmTrial,
+    Benchmark,
+    Effort,
+    compile_benchmarks,
+)
 from cnnctl.compiler.autotune.budget import Budget
 from cnnctl.compiler.autotune.problems import ConvProblem
 from cnnctl.compiler.autotune.selection import AlgorithmSelector
@@ -34,22 +41,22 @@ Report = Callable[[int, int], None]  # It receives the rounds that are done, and
 @dataclass
 class SearchResult:
     problem: ConvProblem
-    trials: list[Trial] = field(default_factory=list)  # They are in the heuristic's order, and then variants.
+    trials: list[AlgorithmTrial] = field(default_factory=list)  # The heuristic's order, and then variants.
     filter_gradient: SearchResult | None = None  # It is set if some candidate computes that pass as well.
 
     @property
-    def eligible(self) -> list[Trial]:
+    def eligible(self) -> list[AlgorithmTrial]:
         return [t for t in self.trials if t.status == "success" and self.problem.allows(t.choice.algorithm)]
 
     @property
-    def default(self) -> Trial:
+    def default(self) -> AlgorithmTrial:
         """The heuristic's choice or, if that failed its check, the next in the heuristic's order."""
         if not self.eligible:
             raise RunError(self.problem.explain_wrong_results())
         return self.eligible[0]
 
     @property
-    def winner(self) -> Trial:
+    def winner(self) -> AlgorithmTrial:
         default = self.default
         fastest = min(self.eligible, key=lambda trial: trial.seconds)
         return fastest if fastest.seconds < MARGIN * default.seconds else default
@@ -145,7 +152,7 @@ def _list_less_fusion(result: SearchResult) -> list[Choice]:
     return list(by_effect.values())[1:]
 
 
-def _rank_contenders(result: SearchResult) -> list[Trial]:
+def _rank_contenders(result: SearchResult) -> list[AlgorithmTrial]:
     ranked = sorted(result.eligible, key=lambda trial: trial.seconds)
     return [trial for trial in ranked if trial.seconds < MAX_SLOWDOWN * ranked[0].seconds]
 
@@ -178,9 +185,9 @@ def _time_batch(
             selector.cache.record_pass(result.problem, result.winner.choice.algorithm)
 
 
-def _create_trial(selector: AlgorithmSelector, result: SearchResult, choice: Choice) -> Trial:
+def _create_trial(selector: AlgorithmSelector, result: SearchResult, choice: Choice) -> AlgorithmTrial:
     problem, apart = result.problem, result.filter_gradient
-    trial = Trial(choice, problem.typical.find_fused(choice.fusion))
+    trial = AlgorithmTrial(choice, problem.typical.find_fused(choice.fusion))
     if apart and Fusion.FILTER_GRADIENT not in trial.fused:
         trial.time_filter_gradient = lambda: apart.winner.seconds if apart.eligible else 0
     if rejection := selector.check(problem, choice):

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from cnnctl.backends.base import Algorithm
-from cnnctl.compiler.autotune.benchmark import Benchmark, Trial, compile_benchmarks
+from cnnctl.compiler.autotune.benchmark import AlgorithmTrial, Benchmark, compile_benchmarks
 from cnnctl.compiler.autotune.problems import ConvProblem
 from cnnctl.compiler.autotune.selection import AlgorithmSelector
 from cnnctl.compiler.autotune.validation import PLAIN_ALGORITHMS
@@ -44,7 +44,7 @@ def _list_fallbacks(selector: AlgorithmSelector, problem: ConvProblem) -> Iterat
 def _find_inaccurate(selector: AlgorithmSelector, choices: Mapping[ConvProblem, Choice]) -> list[ConvProblem]:
     """Run each algorithm that has not passed yet on the bare convolution, and compare its result."""
     trials = {
-        problem: Trial(replace(choice, fusion=Fusion.NONE), Fusion.NONE)
+        problem: AlgorithmTrial(replace(choice, fusion=Fusion.NONE), Fusion.NONE)
         for problem, choice in choices.items()
         if not _is_trusted(selector, problem, choice.algorithm)
     }

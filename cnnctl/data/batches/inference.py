@@ -21,7 +21,7 @@ from cnnctl.data.signature import Signature
 from cnnctl.tasks.scoring import Batch
 from cnnctl.tasks.targets.base import Size, Tile
 
-Answers: TypeAlias = "Array | list[Array]"  # It has an entry for each sample. Masks may differ in size.
+SampleArrays: TypeAlias = "Array | list[Array]"  # It has an entry for each sample. Masks may differ in size.
 MARGIN = 8  # A tile leaves 1/8 of each side to its neighbour, which sees more around those pixels.
 
 
@@ -105,7 +105,7 @@ def group_into_blocks(
 
 def group_by_output(
     answers: Sequence[Mapping[str, Array]], samples: Samples, signature: Signature
-) -> dict[str, Answers]:
+) -> dict[str, SampleArrays]:
     """Return each output's answers for all samples, from the answers to `iterate_batches`."""
     if signature.preprocessing.stored_size:
         return {name: np.concatenate([batch[name] for batch in answers]) for name in signature.outputs}

@@ -19,13 +19,13 @@ from cnnctl.graph.tensor import Tensor, unravel
 from cnnctl.kernels.cpu.conv.axis import count_cells
 from cnnctl.kernels.cpu.conv.blocking import PixelBlocks
 from cnnctl.kernels.cpu.conv.depthwise_rows import RowPipeline
+from cnnctl.kernels.cpu.conv.filter_gradient_pass import split_gradient
 from cnnctl.kernels.cpu.conv.scratch_tile import ChannelRange
 from cnnctl.kernels.cpu.conv.template import ConvTemplate, Knobs
 from cnnctl.kernels.cpu.stores import ReductionBuffer, split_reducing_stores
 from cnnctl.kernels.cpu.target import CACHE_LINE, Target
 from cnnctl.kernels.formulas import Arguments
 from cnnctl.kernels.language import Kernel
-from cnnctl.kernels.reductions import split_reduction
 from cnnctl.kernels.sizes import balance_block_size, ceil_div
 from cnnctl.kernels.spec import KernelSpec
 
@@ -57,9 +57,8 @@ class DepthwiseConv(ConvTemplate):
         self.final_maps: list[Map] = []
         for each in conv.passes:
             if each.kind == "backward_filter":
-                (store,) = each.stores
-                total, shape = Store(store.target, store.value, "sum"), (self.partitions, *store.target.shape)
-                self.partial_gradients, final_maps = split_reduction([total], shape, conv.layer)
+                gradients, final_maps = split_gradient(each, self.partitions)
+                self.partial_gradients.append(gradients)
             else:
                 shape = (self.partitions, 1, 1, self.result_channels)
                 self.partials, final_maps = split_reducing_stores(each.epilogue, shape)

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from cnnctl.api.duration import DeviceSpeed, estimate_duration
-from cnnctl.api.recipes import Recipe, choose_default_budget, list_recipes
+from cnnctl.api.starter.duration import DeviceSpeed, estimate_duration
+from cnnctl.api.starter.recipes import Recipe, choose_default_budget, list_recipes
 from cnnctl.data import Survey
 from cnnctl.job import parse_job
 
@@ -47,7 +47,7 @@ def _render_job(found: Survey, sources: Sequence[str], recipe: Recipe, time: flo
     import jinja2
 
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("cnnctl.api"),
+        loader=jinja2.PackageLoader("cnnctl.api.starter"),
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,

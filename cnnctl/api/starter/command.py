@@ -13,9 +13,9 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
-from cnnctl.api.budget import draft_job
-from cnnctl.api.duration import measure_speed
 from cnnctl.api.editors import MODELINE, write_schema
+from cnnctl.api.starter.budget import draft_job
+from cnnctl.api.starter.duration import measure_speed
 from cnnctl.data import Survey, survey
 from cnnctl.data.sources.own_splits import names_a_split, parse_split
 from cnnctl.data.spec import KNOWN_NAMES
