@@ -16,6 +16,7 @@ from cnnctl.data.layouts.tree import Folder, Parts, Tree, split_by_folder
 from cnnctl.data.sources import Columns, Source
 from cnnctl.data.sources.base import make_source
 from cnnctl.data.sources.mask_files import MaskFolder
+from cnnctl.data.sources.paths import names_an_image
 from cnnctl.errors import InputError
 
 IMAGES, MASK_FOLDERS = "images", ("masks", "labels", "annotations")
@@ -118,6 +119,7 @@ def _pair_files(images: Keyed, masks: Keyed, name: str, is_partial: bool = False
     if not is_partial:
         lonely += [f"  {path}: no mask" for key, path in image_of.items() if key not in mask_of]
     if lonely:
+        _refuse_other_formats(list(mask_of.values()))
         remedy = "Give each image a mask of the same name, or remove these files."
         if mask_of.keys() <= image_of.keys():
             remedy += (
@@ -126,6 +128,17 @@ def _pair_files(images: Keyed, masks: Keyed, name: str, is_partial: bool = False
         heading = f"{len(lonely):,} file(s) have no partner:"
         raise InputError("\n".join([heading, *lonely[:MOST_LISTED], remedy]))
     return {path: mask_of[key] for key, path in image_of.items() if key in mask_of}
+
+
+def _refuse_other_formats(masks: list[str]) -> None:
+    """If the masks are not images, pairing them would not help, so that is the fault to report."""
+    from cnnctl.data.decoder import Unreadable, read_mask  # This imports Pillow.
+
+    if masks and not any(map(names_an_image, masks)):
+        try:
+            read_mask(masks[0])
+        except Unreadable as error:
+            raise InputError(f"{masks[0]}: {error}. Convert the masks to PNG files.") from None
 
 
 def _find_usual_folders(tree: Tree) -> tuple[str, str] | None:

@@ -89,9 +89,12 @@ def _find_file_columns(sheet: Sheet, required: bool) -> Counter[int]:
     cells = [(at, cell) for row in sheet.head for at, cell in enumerate(row.cells) if names_an_image(cell)]
     found = Counter(at for at, cell in cells if os.path.isfile(locate_file(folder, cell)))  # noqa: PTH113
     if cells and required and not found:
+        example, above = cells[0][1], sheet.path.absolute().parent.parent
+        remedy = "Give paths that are absolute, or relative to the list's folder."
+        if Path(locate_file(str(above / "images"), example)).is_file():
+            remedy += f" If it means those in {above / 'images'}, give the folder {above} instead."
         raise InputError(
-            f"{sheet.path}: cannot find the listed images, such as {locate_file(folder, cells[0][1])}. "
-            "Give paths that are absolute, or relative to the list's folder."
+            f"{sheet.path}: cannot find the listed images, such as {locate_file(folder, example)}. {remedy}"
         )
     return found
 

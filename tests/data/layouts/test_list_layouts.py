@@ -189,3 +189,11 @@ def test_a_missing_image_is_not_replaced_by_its_namesake(write, start):
         start("set/labels.csv")
     with pytest.raises(InputError, match=r"friday/3\.png"):
         start("set", layout="image_list")
+
+
+def test_a_list_apart_from_its_images_points_to_the_folder_of_both(write, start):
+    write("set/images/1.png"), write("set/images/2.png")
+    write("set/data/labels.csv", "filename,label\n1.png,a\n2.png,b\n")
+    with pytest.raises(InputError, match=r"give the folder .*set instead"):
+        start("set/data/labels.csv")
+    assert list_labels(start("set")) == [("1", "a"), ("2", "b")]

@@ -307,3 +307,11 @@ def test_run_lengths_get_their_order_from_the_images(write, start, order, size):
     data = start()
     assert data.classes == ("background", "3", "4") and f"run_order: {order}" in Path("set.yaml").read_text()
     assert list_masks(data.train) == [(first + 2 * second).tolist(), (0 * first).tolist()]
+
+
+def test_masks_that_are_not_images_are_refused_before_missing_masks(write, start):
+    for name in "123":
+        write(f"set/image/{name}.jpg")
+    write("set/seg/1.seg", "format ascii"), write("set/seg/2.seg", "format ascii")
+    with pytest.raises(InputError, match=r"1\.seg: not an image .* Convert the masks"):
+        start()
