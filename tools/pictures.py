@@ -44,7 +44,7 @@ def main() -> None:
         report = take_screenshot(folder / "runs/quickstart/report.html", 1240, 1500)
     terminal_box = ImageChops.invert(run).getbbox()  # This leaves out the white page around the terminal.
     run.crop(terminal_box).save(ROOT / "docs/images/run.png", optimize=True)
-    report.crop((0, 0, 1240, 1232)).save(ROOT / "docs/images/report.png", optimize=True)
+    report.crop((0, 0, 1240, 972)).save(ROOT / "docs/images/report.png", optimize=True)
 
 
 if __name__ == "__main__":
