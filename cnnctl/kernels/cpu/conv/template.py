@@ -142,7 +142,9 @@ class ConvTemplate(ABC):
 
     def cut_channels(self, splits_sources: bool = False, limit: float = math.inf) -> None:
         """Choose the channels of a chunk, as `Chunking` describes. That may make the panels narrower."""
-        threads = self.threads if self.cost >= MIN_DIVIDED_COST else 1
+        # With few pixels, as in a classifier's last layer, reading the filters takes longest.
+        cost = self.cost + COPY_COST * math.prod(self.conv.geometry.filter_shape)
+        threads = self.threads if cost >= MIN_DIVIDED_COST else 1
         chunking = Chunking(self.partitions, threads, self.lanes)
         sources, results, vectors = self.sources_per_group, self.results_per_group, self.knobs.vectors
         if self.groups == 1:
