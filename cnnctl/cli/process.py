@@ -10,6 +10,7 @@ import os
 from cnnctl.plugins import get_allowed_plugins
 
 START_UP_OBJECTS = 200_000  # A command's imports leave somewhat fewer objects than this.
+YOUNG_OBJECTS = 20_000  # With Python's default, collections take two fifths of the time of tracing a step.
 
 
 @functools.cache
@@ -19,20 +20,19 @@ def configure_process() -> None:
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")  # They sleep after 2**16 cycles instead.
     # Pydantic would search every installed package for plug-ins of its own.
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
-    _delay_first_collection()
+    _collect_less_often()
     atexit.register(_skip_last_collection)
 
 
-def _delay_first_collection() -> None:
-    """Imports make many objects and almost no garbage, so the garbage collector waits until they are over."""
-    thresholds = gc.get_threshold()
+def _collect_less_often() -> None:
+    """Imports and tracing make many objects and little garbage, so the garbage collector waits for longer."""
 
-    def restore_thresholds(*_: object) -> None:
-        gc.set_threshold(*thresholds)
-        gc.callbacks.remove(restore_thresholds)
+    def end_start_up(*_: object) -> None:
+        gc.set_threshold(YOUNG_OBJECTS)
+        gc.callbacks.remove(end_start_up)
 
     gc.set_threshold(START_UP_OBJECTS)
-    gc.callbacks.append(restore_thresholds)
+    gc.callbacks.append(end_start_up)
 
 
 def _skip_last_collection() -> None:
