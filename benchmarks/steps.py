@@ -40,11 +40,17 @@ STANDARD = {
     "resnet50": (16, 256),
     "mobilenet_v2": (16, 256),
 }
-ODD = {"odd_wide": (36, 200), "odd_branching": (44, 200), "odd_bottleneck": (18, 200)}
+ODD = {
+    "odd_wide": (36, 200),
+    "odd_branching": (44, 200),
+    "odd_bottleneck": (18, 200),
+    "odd_separable": (22, 200),
+    "odd_factorised": (26, 200),
+    "odd_plain": (38, 200),
+}
 WIDE = {"wide_dilated": (6, 64), "wide_signal": (24, 256), "wide_depthwise": (10, 128)}
-# One member of each of the zoo's families.
-SEGMENTING = {"unet": (2, 16)}  # these take a mask for each image
-BATCHES = STANDARD | ODD | WIDE | {"unet": (2, 32), "convnext_tiny": (8, 128)}
+SEGMENTING = {"unet"}  # These take a mask for each image.
+BATCHES = STANDARD | ODD | WIDE | {"unet": (2, 16), "convnext_tiny": (8, 128)}
 RATE = 0.01
 # Relative errors in the parts of a FirstStep, by whether maps are bfloat16. In float32, ResNet-50's
 # update is 2 to 4% from float64's in PyTorch's own modes.
@@ -55,7 +61,7 @@ def settings_of(name, device, batch=None):
     """A network's data and job."""
     own = Path(__file__).parent / "networks" / f"{name}.yaml"
     entry = read_zoo_entry(own) if name in ODD | WIDE else zoo_entry(name)
-    batch = batch or (BATCHES | SEGMENTING).get(name, (16, 64))[device != "cpu"]
+    batch = batch or BATCHES.get(name, (16, 64))[device != "cpu"]
     return random_data(entry.input, entry.classes, 4 * batch, masks=name in SEGMENTING), {
         "model": {"layers": entry.layers},
         "device": device,
