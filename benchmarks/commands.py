@@ -3,8 +3,8 @@
     python -m benchmarks.commands [TASK ...] [cpu | opencl | cuda]
 
 Each cell is "small / large": seconds on 300 samples and on 3,000. A table has twenty times as many rows, and
-segmentation a quarter as many images. Each call is made once before it is timed, so kernels are compiled and
-images decoded. The kernels are kept, so the first time takes longer. `audit` downloads a MobileNet once.
+segmentation a quarter as many images. Kernels are compiled and images decoded beforehand, but `audit`
+computes its features each time. The first time takes longer, as the kernels and its MobileNet are kept.
 """
 
 import contextlib
@@ -80,7 +80,9 @@ OPERATIONS = {
         set(TASKS) - {"segmentation", "detection"},
     ),
     "export --int8": Operation(
-        "export run --to out/model.onnx --int8", lambda c: c.model.export_int8("out/model.onnx")
+        "export run --to out/model.onnx --int8",
+        lambda c: c.model.export_int8("out/model.onnx"),
+        set(TASKS) - {"table"},
     ),
     "predict, one": Operation("predict run {file}", grows=False),
     "inspect": Operation("inspect run {file}", lambda c: c.model.inspect(c.one), grows=False),
@@ -108,16 +110,19 @@ OPERATIONS |= {
 def empty_outputs():
     shutil.rmtree("out")
     Path("out").mkdir()
+    shutil.rmtree(get_cache_folder("features"))
 
 
-def time_operations(workload, operations):
+def time_operations(workload, operations, warm_up):
     """Yield the name of a table, the name of a row and its figure."""
     Path("out").mkdir()
     context = SimpleNamespace(**workload._asdict(), model=cnnctl.load(cnnctl.train("job.yaml", out="run")))
+    context.model.predict(workload.everything)
     for name, operation in operations.items():
-        if operation.call:
+        if operation.call and warm_up:
             operation.call(context)
             empty_outputs()
+        if operation.call:
             yield "Python", name, time_call(operation.call, context)
             empty_outputs()
         yield "Command", name, run_command(operation.command.format(**vars(context)))[0]
@@ -140,9 +145,9 @@ def main(words, scratch):
             if task in operation.tasks and (operation.grows or count == min(SIZES))
         }
         with contextlib.chdir(folder):
-            for table, name, figure in time_operations(workload, operations):
+            for table, name, figure in time_operations(workload, operations, warm_up=count == min(SIZES)):
                 tables[table][name][task].append(f"{figure:.2f}")
-        for stale in ("tuning", "images", "features"):
+        for stale in ("tuning", "images"):
             shutil.rmtree(get_cache_folder(stale))
     for table, rows in sorted(tables.items()):
         print_table([table, *tasks], ([name, *(" / ".join(rows[name][t]) for t in tasks)] for name in rows))
