@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -18,6 +17,7 @@ from cnnctl.data.samples import Array
 from cnnctl.errors import InputError
 from cnnctl.report.heat_maps import draw_heat, undo_resize
 from cnnctl.report.originals import recover_image
+from cnnctl.report.pictures import encode_png
 from cnnctl.tasks import Prediction
 from cnnctl.tasks.base import Answer
 from cnnctl.tasks.multi_label import Tags
@@ -48,9 +48,7 @@ class Explanation:
         return self.answer.cells()
 
     def png(self) -> bytes:
-        content = io.BytesIO()
-        Image.fromarray(self.picture).save(content, "PNG", compress_level=3)
-        return content.getvalue()
+        return encode_png(Image.fromarray(self.picture))
 
     def _repr_png_(self) -> bytes:
         """A notebook shows this picture."""

@@ -72,15 +72,20 @@ def draw_contact_sheet(images: NDArray[Any], captions: Sequence[str], side: int 
         tile.paste(to_image(pixels).resize((width, height), resampling))
         ImageDraw.Draw(tile).text((0, height + 2), ascii(caption)[1:-1], "black", font_size=12)
         sheet.paste(tile, (GAP + place % columns * across, GAP + place // columns * down))
-    return _encode(sheet, "png")
+    return encode_png(sheet)
 
 
 def encode_indexed_png(indices: NDArray[np.uint8], palette: bytes) -> bytes:
     from PIL.Image import fromarray
 
-    image, content = fromarray(indices), io.BytesIO()
+    image = fromarray(indices)
     image.putpalette(palette)
-    image.save(content, "PNG", compress_level=3)
+    return encode_png(image)
+
+
+def encode_png(image: Image) -> bytes:
+    content = io.BytesIO()
+    image.save(content, "PNG", compress_level=3)  # The default level takes over twice as long.
     return content.getvalue()
 
 
