@@ -220,7 +220,9 @@ def _make_upsample_to(layer, *_):
     def upsample(x, reference):
         y = F.interpolate(x, scale_factor=layer.scale, mode=layer.mode)
         rows, columns = (max(wanted - size, 0) for wanted, size in zip(reference.shape[2:], y.shape[2:]))
-        return F.pad(y, (0, columns, 0, rows), "replicate")[..., : reference.shape[2], : reference.shape[3]]
+        if rows or columns:
+            y = F.pad(y, (0, columns, 0, rows), "replicate")
+        return y[..., : reference.shape[2], : reference.shape[3]]
 
     return upsample
 
