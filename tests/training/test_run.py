@@ -151,7 +151,7 @@ def test_divergence_names_its_step_and_replaces_no_checkpoint(job, monkeypatch):
 
 def test_a_job_too_large_is_refused_with_a_setting_that_fits(job):
     full = ["train.batch_size=500", "device=reference"]
-    needed = cnnctl.check(job, full).memory["2"]
+    needed = cnnctl.check(job, full).memory["3"]  # A job that does not fit at level 2 is planned at level 3.
     limited = [*full, f"memory.limit={needed * 3 // 4}"]
     with pytest.raises(InputError, match=r"needs [\d.]+ .iB .* allows [\d.]+ .iB") as refusal:
         cnnctl.train(job, limited)
