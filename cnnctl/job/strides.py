@@ -39,6 +39,8 @@ def _compute_stride(
         return given[0] * layer.stride[axis]
     if isinstance(layer, ConvTranspose2d):
         return given[0] / layer.stride[axis]
+    if isinstance(layer, UpsampleTo) and inputs[0] not in known:
+        return given[0]  # A globally pooled map is spread over the whole of the other input.
     if isinstance(layer, Upsample | UpsampleTo):
         return given[0] / layer.scale
     return min(given)  # `multiply` broadcasts a pooled gate over the finer map.

@@ -4,6 +4,7 @@ import pytest
 
 from cnnctl import InputError
 from cnnctl.job import parse_job
+from cnnctl.job.strides import compute_strides
 
 
 def parse_detector(stride, given):
@@ -34,3 +35,14 @@ def test_the_decoder_gives_a_backbone_its_true_strides():
     for name in ("resnet18", "efficientnet_b0", "densenet121", "convnext_tiny"):
         job = parse_job({"data": {"train": "unread"}, "task": "detection", "model": name})
         assert job.model.resolved_layers[-1].strides == (8, 16, 32)
+
+
+def test_a_globally_pooled_map_takes_the_stride_of_the_map_that_it_is_spread_over():
+    layers = [
+        {"type": "conv", "name": "stem", "channels": 8, "stride": 4},
+        {"type": "global_avg_pool", "name": "context"},
+        {"type": "upsample_to", "name": "spread", "from": ["context", "stem"]},
+        {"type": "concat", "name": "joined", "from": ["stem", "spread"]},
+    ]
+    job = parse_job({"data": {"train": "unread"}, "model": {"layers": layers}})
+    assert compute_strides(job.model.resolved_layers)["joined"] == 4
