@@ -15,6 +15,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from cnnctl.compiler.fusion.context import FusionContext
+from cnnctl.compiler.memory.in_place import select_read_in_place
 from cnnctl.graph.concatenation import concatenate, is_concatenation, list_starts
 from cnnctl.graph.expr import indices, split_constant
 from cnnctl.graph.ops import Conv, Exchange, Map, Op, Store, find_elementwise_outputs
@@ -83,10 +84,7 @@ def find_wider_operands(op: Op) -> list[Tensor]:
     channels = op.shape[3]
     alike = [x for x in op.epilogue.reads if x.shape[:-1] == op.shape[:3] and x.base is None]
     wider = [x for x in alike if channels < x.shape[3] <= MAX_WIDENING * channels and not x.persistent]
-    own_position = {x.over(op.shape) for x in wider}
-    other_loads = [*op.operand_loads, *(load for load in op.epilogue.loads if load not in own_position)]
-    read_elsewhere = {load.attr.root for load in other_loads}
-    return sorted((x for x in wider if x not in read_elsewhere), key=lambda x: x.size)
+    return sorted(select_read_in_place(op, wider, allows_paired_input=False), key=lambda x: x.size)
 
 
 def _plan_buffers(ops: Sequence[Op], keep: Collection[Tensor]) -> tuple[set[Op], dict[Tensor, Place]]:

@@ -124,7 +124,8 @@ class _Simulation:
     def _run(self, op: OpSummary, writes: Sequence[Tensor], fixed_bytes: int, results: int) -> None:
         """Allocate the results, evict what does not fit beside them, and free what is then dead.
 
-        Up to `results` operands are overwritten: the dead ones, and others only if nothing else makes room.
+        Up to `results` operands are overwritten. Dead ones come first. One that is still needed is
+        overwritten only if nothing else makes room, and must then be recomputed like an evicted tensor.
         """
         nbytes = self.step.nbytes
         self.resident.update((tensor, -1) for tensor in writes)

@@ -19,8 +19,8 @@ from cnnctl.graph.usedef import UseDef
 def reuse_in_place(ops: Sequence[Op], keep: Collection[Tensor], backend: Backend) -> list[Op]:
     """Rename each result to a dead operand of the same type, where it has one. `keep` is left alone.
 
-    On a GPU, so are the results of per-channel maps. It may evaluate such a map in every group of the next
-    kernel, and none of them may overwrite what the others still read.
+    The results of per-channel maps are renamed only if the back end `overwrites_vectors`. A GPU may evaluate
+    such a map in every group of the next kernel, and no group may overwrite what the others still read.
     """
     usedef = UseDef(ops)
     kept = {tensor.root for tensor in keep}
@@ -40,9 +40,17 @@ def find_overwritable(op: Op, backend: Backend) -> list[Tensor]:
     """Return the temporaries of which `op` reads each element only at that element's own position."""
     elementwise = op.epilogue if isinstance(op, Conv) else op
     candidates = [tensor for tensor in elementwise.reads if is_whole_temporary(tensor, op)]
-    loads = list(elementwise.loads)
+    return select_read_in_place(op, candidates, backend.overwrites_paired_input)
+
+
+def select_read_in_place(op: Op, candidates: Sequence[Tensor], allows_paired_input: bool) -> list[Tensor]:
+    """Keep the candidates that `op` reads only at the position that it is storing.
+
+    With `allows_paired_input`, that includes the input of a filter gradient that shares the kernel.
+    """
+    loads = list((op.epilogue if isinstance(op, Conv) else op).loads)
     convolved = op.all_operands if isinstance(op, Conv) else []
-    if isinstance(op, Conv) and op.filter_gradient and backend.overwrites_paired_input:
+    if isinstance(op, Conv) and op.filter_gradient and allows_paired_input:
         x, dy = op.filter_gradient.operands
         loads, convolved = loads + list_loads([x]), [*op.operands, dy]
     own_position = {tensor.over(op.shape) for tensor in candidates}
