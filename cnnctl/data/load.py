@@ -85,7 +85,7 @@ def load_data(
         split, seen = restore_split(first, whole, spec, tasks, earlier), earlier.trained_on
     else:
         seen = earlier or TrainedOn()
-        split = split_samples(first, splits, spec, tasks, seen)
+        split = split_samples(sources, splits, spec, tasks, seen)
     splits = _divide_samples(splits, split, spec)
     encoders = {**fit_encoders(first, splits["train"].rows, skipped=inherited), **inherited}
     for source in sources.values():

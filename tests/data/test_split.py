@@ -268,6 +268,27 @@ def test_what_trained_the_weights_is_left_out_of_a_given_split(save, tmp_path, n
     assert sides_of(apart)["val"] == [str(tmp_path / "set/val/0/new.png")] and len(apart.test) == 4
 
 
+@pytest.mark.parametrize("is_apart", [False, True])
+def test_the_relatives_of_what_trained_the_weights_are_left_out_too(tmp_path, is_apart):
+    pictures = scenes(12)
+    named = {f"train/{n % 2}/p{n}_a": pictures[n] for n in range(8)}
+    named |= {"val/0/p8_seen": pictures[8], "val/0/p8_mate": pictures[9], "val/1/p10_new": pictures[10]}
+    named |= {"val/0/p9_darker": CHANGES[1](pictures[8])}
+    files = {f"set/{name}": picture for name, picture in named.items()}
+    for name, picture in (files | {"old/0/a": pictures[8], "old/1/b": pictures[11]}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        picture.save(tmp_path / f"{name}.png")
+    seen = load(tmp_path / "old", val="none").split_record.trained_on
+    where = (
+        {"train": tmp_path / "set/train", "val": tmp_path / "set/val"}
+        if is_apart
+        else {"train": tmp_path / "set"}
+    )
+    data = load(earlier=seen, group="^([^_]+)_", **where)
+    assert sides_of(data)["val"] == [str(tmp_path / "set/val/1/p10_new.png")]
+    assert "and 2 that are related to them" in " ".join(data.notes)
+
+
 def test_a_template_does_not_make_new_samples_count_as_trained_on(npz):
     scans, inputs = np.random.default_rng(0).integers(0, 256, (80, 4, 4), np.uint8), {"a": "x", "b": "blank"}
     first = load(npz(x=scans[:40], blank=np.zeros_like(scans[:40])), inputs=inputs)

@@ -43,13 +43,17 @@ class Split:
 
 
 def split_samples(
-    source: Source, given: Mapping[str, Samples], spec: DataSpec, tasks: Mapping[str, Task], seen: TrainedOn
+    sources: Mapping[str, Source],
+    given: Mapping[str, Samples],
+    spec: DataSpec,
+    tasks: Mapping[str, Task],
+    seen: TrainedOn,
 ) -> Split:
-    """Split `given["train"]`, which was read from `source`. `given` also holds any other splits of the job.
+    """Split `given["train"]`. `given` also holds any other splits of the job, and `sources` their origins.
 
     `seen` is what the first weights were trained on.
     """
-    splitter = _Splitter(source, given, spec, tasks, seen)
+    splitter = _Splitter(sources, given, spec, tasks, seen)
     if spec.split:
         splitter.follow(read_sides(spec.split, given["train"]), spec.split)
     else:
@@ -89,17 +93,18 @@ class _Splitter:
 
     def __init__(
         self,
-        source: Source,
+        sources: Mapping[str, Source],
         given: Mapping[str, Samples],
         spec: DataSpec,
         tasks: Mapping[str, Task],
         seen: TrainedOn,
     ) -> None:
-        self._source, self._train, self._spec = source, given["train"], spec
+        self._sources, self._given, self._spec = sources, given, spec
+        self._source, self._train = sources["train"], given["train"]
         self.sides = np.concatenate([np.full(len(given[name]), Side[name], np.uint8) for name in given])
         self.notes: list[str] = []
         self._classes = np.concatenate([choose_strata(samples, tasks) for samples in given.values()])
-        self.groups = _number_groups(source, self._train, spec)
+        self.groups = _number_groups(self._source, self._train, spec)
         self._seen = np.concatenate([seen.flag(samples) for samples in given.values()])
         self._is_seen_by_name = bool(seen.names)
         fraction = spec.val if isinstance(spec.val, float) else USUAL_FRACTION
@@ -146,13 +151,24 @@ class _Splitter:
                     "the same, they flatter the scores. Hold out other data."
                 )
                 continue
-            self.sides[is_seen] = Side.unused
+            is_related = self._flag_relatives(is_seen) & (self.sides == side) & ~is_seen
+            self.sides[is_seen | is_related] = Side.unused
             if is_seen[len(self._train) :].any() and side not in self.sides:
                 raise InputError(
                     f"data.{side.name}: all its samples have already trained model.weights, so their scores "
                     "would mean nothing. Give other data."
                 )
-            self.notes.append(f"Left out {samples} that have already trained model.weights.")
+            related = f", and {is_related.sum():,} that are related to them" if is_related.any() else ""
+            self.notes.append(f"Left out {samples} that have already trained model.weights{related}.")
+
+    def _flag_relatives(self, flags: Array) -> Array:
+        """Flag the samples that share a group with a flagged one, or are near-copies of one."""
+        images, related = self._relations.near_copies, []
+        ends = np.cumsum([len(samples) for samples in self._given.values()])
+        for (name, samples), own in zip(self._given.items(), np.split(flags, ends)):
+            groups = _number_groups(self._sources[name], samples, self._spec)  # No group spans two sources.
+            related.append(np.isin(groups, groups[own]))
+        return np.asarray(np.concatenate(related) | np.isin(images, images[flags]).any(axis=1))
 
     def leave_out_copies(self) -> None:
         """Keep out of training whatever is also in the user's validation or test data."""
