@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import shutil
 from collections.abc import Iterable
 from functools import cached_property
@@ -22,7 +23,6 @@ class SweepFolder:
         self.path = path
         self.journal = path / "trials.journal"
         self.best_job = path / "best.yaml"
-        self.previous_job = path / "previous-best.yaml"
         self.best_run = path / "best"  # It is a link to the winner's run.
         self.split = path / "split.csv"
         self.report = path / "report.html"
@@ -32,7 +32,7 @@ class SweepFolder:
         """Refuse to write over the user's files, or over a sweep that is not being resumed."""
         if self.path.is_file():
             raise InputError(f"{self.path} is a file. Give --out a folder.")
-        files = (self.best_job, self.previous_job, self.best_run, self.split, self.report)
+        files = (self.best_job, self.best_run, self.split, self.report)
         taken = [path for path in (*files, *self.path.glob("trial-*")) if path.exists()]
         if taken and not self.journal.exists():
             raise InputError(f"a sweep in {self.path} would overwrite {taken[0]}. Choose another --out.")
@@ -55,6 +55,11 @@ class SweepFolder:
         except filelock.Timeout:
             return None
         return lock
+
+    def locate_previous_job(self) -> Path:
+        """Return a free name for the job of an earlier winner."""
+        paths = (self.path / f"previous-best-{number}.yaml" for number in itertools.count(1))
+        return next(path for path in paths if not path.exists())
 
     def locate_run(self, number: int) -> RunFolder:
         return RunFolder(self.path / f"trial-{number}")

@@ -126,7 +126,7 @@ def _conclude(
     header = f"# The job of trial {best.number}, the best of its sweep.\n".encode()
     # The user may have edited the file. So it stays if the winner is the same, and is otherwise set aside.
     if not folder.best_job.exists() or not folder.best_job.read_bytes().startswith(header):
-        write_file(folder.best_job, header + dump_job(job).encode(), keep_old_as=folder.previous_job)
+        write_file(folder.best_job, header + dump_job(job).encode(), keep_old_as=folder.locate_previous_job())
     folder.link_best(run_folder)
     sweep = Sweep(folder.path, best, run, trials, study.measure_importances(), space.spec)
     write_file(folder.report, sweep_reporter(sweep, job))

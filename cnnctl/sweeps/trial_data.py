@@ -75,7 +75,7 @@ class TrialData:
         return job, data
 
     def _require_same_mask_size(self, job: Job, data: Data) -> None:
-        """Without a data.size, each backbone's weights choose their own."""
+        """Fail a trial whose weights choose another input size, as its masks would be scored at that size."""
         own, common = (find_scored_mask_size(job, each.preprocessing.size) for each in (data, self.reference))
         if own != common:
             raise InputError("its masks would be scored at another size than the others'. Set data.size.")
@@ -88,9 +88,13 @@ class TrialData:
             job.model.weights if self._seen else None,
             fold,
         )
-        split = None if fold is None else SplitRecord(self._folds[fold], self._seen)
+        split: SplitRecord | TrainedOn | None = None
+        if fold is not None:
+            split = SplitRecord(self._folds[fold], self._seen)
+        elif self._seen and not isinstance(job.data.val, float):  # All trials leave out the same samples.
+            split = self._seen
         data = self._loaded.get_or_make(key, lambda: load_job_data(job, weights, self._watcher, split=split))
-        if split and data.origins and data.origins.sides is not split.sides:
+        if fold is not None and data.origins and data.origins.sides is not self._folds[fold]:
             raise InputError("these settings read another number of samples, so the folds do not apply.")
         for augmentation in job.data.augment:
             augmentation.check(data.signature)

@@ -136,6 +136,17 @@ def test_samples_that_trained_any_trial_s_weights_validate_none(job):
     assert fresh.score == train_alone(job, fresh, {"data.split": found.folder / "split.csv"})
 
 
+def test_all_trials_leave_the_same_samples_out_of_given_validation_data(job):
+    earlier = cnnctl.train(job, {"data.val": "none"})
+    with np.load("tiny.npz") as data:
+        x, y, classes = np.concatenate([data["x"][:5], 255 - data["x"][5:8]]), data["y"][:8], data["classes"]
+    np.savez("mixed.npz", x=x, y=y, classes=classes)
+    np.savez("new.npz", x=x[5:], y=y[5:], classes=classes)
+    other = {"data.train": write_data(Path("other.npz"), seed=2)}
+    fresh = sweep(job, {"model.weights": [None, earlier]}, other | {"data.val": "mixed.npz"}).trials[0]
+    assert fresh.score == train_alone(job, fresh, other | {"data.val": "new.npz"})
+
+
 def test_the_loss_breaks_a_tie(job):
     found = sweep(job, {"optimizer.lr": [0.01, 0.02]}, {"train.monitor": "accuracy", "train.epochs": 6})
     assert [trial.score for trial in found.trials] == [1, 1]
@@ -198,11 +209,15 @@ def test_a_finished_sweep_can_grow_but_not_change(job, cli):
 
 def test_a_new_winner_does_not_destroy_the_edited_job_of_the_old_one(job):
     job.write_text(job.read_text().replace("lr: 0.01", "lr: 1e-9"))
-    space = {"optimizer.lr": [1e-9, 0.01]}
+    space = {"optimizer.lr": [1e-9, 1e-4, 0.01]}
     edited = sweep(job, space, trials=1).best_job.read_text() + "# mine\n"
     Path("out/best.yaml").write_text(edited)
-    assert load_job(sweep(job, space, trials=2).best_job).optimizer.lr == 0.01
-    assert Path("out/previous-best.yaml").read_text() == edited
+    assert load_job(sweep(job, space, trials=2).best_job).optimizer.lr > 1e-9
+    assert Path("out/previous-best-1.yaml").read_text() == edited
+    Path("out/best.yaml").write_text("# rewritten\n")
+    sweep(job, space, trials=3)
+    kept = [Path(f"out/previous-best-{number}.yaml").read_text() for number in (1, 2)]
+    assert kept == [edited, "# rewritten\n"]
 
 
 def test_cross_validation_keeps_its_finished_folds(job):
