@@ -78,16 +78,22 @@ def _compare_validation_samples(runs: list[Path], paths: list[Path], records: li
     """Warn of each run that was validated on other samples than the first run with validation was."""
     if len({record.data_fingerprint for record in records}) == 1:
         return []
-    known: list[tuple[Path, str | frozenset[str]]] = []  # Each run has a data.val or its samples' names.
+    # Each run has a data.val or its samples' names. A run of 0.2.0 has no count of them.
+    known: list[tuple[Path, str | frozenset[str], int | None]] = []
     for run, path, record in zip(runs, paths, records):
         source = record.job["data"]["val"]
         samples = source if isinstance(source, str) else read_validation_names(RunFolder(path.parent))
         if samples and samples != "none":
-            known.append((run, samples))
+            known.append((run, samples, record.validation_samples))
 
     warnings = []
-    for (first, expected), (run, samples) in itertools.product(known[:1], known[1:]):
+    for (first, expected, first_count), (run, samples, count) in itertools.product(known[:1], known[1:]):
         if samples == expected:
+            if count and first_count and count != first_count:
+                warnings.append(
+                    f"{run} was validated on {count:,} samples of data.val and {first} on {first_count:,}, "
+                    "so their scores may not compare."
+                )
             continue
         if isinstance(samples, str) or isinstance(expected, str):
             warnings.append(f"{run} has another data.val than {first}, so their scores may not compare.")

@@ -36,6 +36,7 @@ def make_record(job: Job, data: Data, platform: str, plans: StepPlans, progress:
         layers=[layer.model_dump(mode="json", by_alias=True) for layer in job.model.resolved_layers],
         signature=data.signature,
         data_fingerprint=data.fingerprint,
+        validation_samples=len(data.val) if data.val else 0,
         platform=platform,
         progress=progress,
         algorithms=AlgorithmRecord.from_choices(plans.backend, plans.choices).model_dump(),

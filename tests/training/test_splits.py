@@ -66,6 +66,9 @@ def test_given_validation_data_that_trained_the_weights_is_left_out(job):
     second = cnnctl.train(job, {"model.weights": first, "data.val": "mixed.npz"}, watcher=(notes := Notes()))
     assert "Left out 5 val sample(s) that have already trained model.weights" in notes.text
     assert cnnctl.load(second).evaluate().scores.count == 3
+    fresh = cnnctl.train(job, {"data.val": "mixed.npz"})
+    (warning,) = cnnctl.compare([fresh, second]).warnings
+    assert f"on 3 samples of data.val and {fresh.folder} on 8" in warning
 
 
 def test_train_warns_as_check_does_and_names_its_metric(job, cli):

@@ -68,6 +68,7 @@ class Record(BaseModel):
     algorithms: dict[str, Any] = {}
     plugins: dict[str, str] = {}  # The SHA-256 of each plug-in file, by the file's name.
     parameter_versions: dict[str, int] = {}
+    validation_samples: int | None = None
 
 
 @dataclass(frozen=True)
