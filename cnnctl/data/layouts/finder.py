@@ -62,8 +62,9 @@ class ImageFinder:
         if split == "train" and self._has_non_test_images:  # Test images may have the same numbers.
             found = [(own, file) for own, file in found if own.split != "test"]
         # A file of labels in a split's folder never means an image in another split's folder.
-        if found and (home := self._find_home_split(folder)):
-            found = [(own, file) for own, file in found if own.split in (home, None)]
+        # Its own name comes first, because COCO's annotations_trainval2017 holds instances_val2017.json.
+        if found and split and split == self._find_home_split(folder):
+            found = [(own, file) for own, file in found if own.split in (split, None)]
         if len(found) > 1:
             ranks = [_rank(own, file, parts, name, str(listing), split, is_mask) for own, file in found]
             best = max(ranks)

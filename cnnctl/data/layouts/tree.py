@@ -137,8 +137,12 @@ class Tree:
 
 def find_folder_split(parts: Parts) -> str | None:
     """A name that only mentions a split, such as test_tube, yields to one such as train or val_masks."""
+    return _find_plain_split(parts) or find_split(parts)
+
+
+def _find_plain_split(parts: Parts) -> str | None:
     plain = [part for part in parts if parse_split(part) or consists_of(part, IMAGE_WORDS | MASK_WORDS)]
-    return find_split(plain) or find_split(parts)
+    return find_split(plain)
 
 
 def split_by_folder(folders: Sequence[Parts]) -> list[str] | None:
@@ -149,9 +153,7 @@ def split_by_folder(folders: Sequence[Parts]) -> list[str] | None:
     """
     splits = {parts: find_folder_split(parts) for parts in set(folders)}
     if "train" not in splits.values():
-        splits = {
-            parts: split if any(map(parse_split, parts)) else "train" for parts, split in splits.items()
-        }
+        splits = {parts: _find_plain_split(parts) or "train" for parts in splits}
         if 2 * sum(splits[parts] == "train" for parts in folders) <= len(folders):
             return None
     return keep_if_complete([splits[parts] for parts in folders])

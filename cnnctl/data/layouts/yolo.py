@@ -140,6 +140,8 @@ def _read_boxes(
 
 def _read_masks(origin: str, files: Mapping[str, Path], names: ClassNames) -> Source:
     images, paths, names_by_row = list(files), list(files.values()), list[Mapping[int, str]]()
+    if not any(len(line.split()) > 1 + BOX_NUMBERS for path in paths for line in _read_lines(path)):
+        raise InputError(f"{origin}: its labels have no polygons to make masks of. Set task: detection.")
     for path in paths:
         numbers = _read_classes(path)
         own = names.look_up(str(path), numbers)

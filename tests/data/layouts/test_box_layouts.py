@@ -10,7 +10,7 @@ from PIL import Image
 
 from cnnctl.data import DataSpec, load_data, survey
 from cnnctl.errors import InputError
-from cnnctl.tasks import Detection
+from cnnctl.tasks import Detection, Segmentation
 from cnnctl.tasks.boxes import Role
 
 WIDTH, HEIGHT = 40, 20
@@ -327,3 +327,28 @@ def test_a_missing_image_is_not_replaced_by_its_namesake_in_another_split(write)
     Path("lab/valid/b.png").unlink()
     with pytest.raises(InputError, match=r"valid._annotations.coco.json: cannot find the image 'b.png'"):
         load("lab")
+
+
+def test_the_name_of_a_file_of_labels_outranks_a_split_that_its_folder_mentions(write):
+    (text,), rng = make_coco().values(), np.random.default_rng(2)
+    for split in ("train", "val"):
+        write(f"coco/annotations_trainval2017/annotations/instances_{split}2017.json", text)
+        for name in OBJECTS:
+            write(f"coco/{split}2017/{name}.png", rng.integers(0, 256, (HEIGHT, WIDTH, 3), np.uint8))
+    data = load("coco", val=0.1)
+    assert list_objects(data) == list_objects(data, "val") == OBJECTS
+
+
+def test_folders_such_as_test_annotations_are_held_out_beside_unnamed_ones(write):
+    for prefix, names in (("", "abc"), ("test_", "d")):
+        for name in names:
+            write(f"lab/{prefix}images/{name}.png")
+            write(f"lab/{prefix}annotations/{name}.xml", format_voc([("cat", 0, 5, 10, 15)], (16, 16)))
+    data = load("lab")
+    assert [*list_objects(data)] == ["a", "b", "c"] and [*list_objects(data, "test")] == ["d"]
+
+
+def test_a_data_yaml_of_boxes_gives_no_masks(save):
+    save(make_yolo())
+    with pytest.raises(InputError, match="no polygons to make masks of"):
+        load("set/data.yaml", Segmentation())
