@@ -64,7 +64,7 @@ def infer_features(
             left_out[name] = "holds mostly different words, as names, identifiers and free text do"
         else:
             encoders[at] = kind(name=name)
-    ids = [at for at, each in encoders.items() if each.kind == "number" and _numbers_the_rows(table, at)]
+    ids = [at for at, each in encoders.items() if each.kind == "number" and _is_unique_id(table, at)]
     if not is_chosen and len(ids) < len(encoders):
         for at in ids:
             left_out[encoders.pop(at).name] = "is an id, which says nothing about new rows"
@@ -145,8 +145,8 @@ def _infer_kind(column: Column) -> type[NumberEncoder | CategoryEncoder] | None:
     return CategoryEncoder if are_codes else NumberEncoder
 
 
-def _numbers_the_rows(table: Table, at: int) -> bool:
-    """Whether a column is named like an id, and has another whole number in every row."""
+def _is_unique_id(table: Table, at: int) -> bool:
+    """Whether a column is named like an id, and has a different whole number in every row."""
     if not ID_NAME.fullmatch(table.header[at]) or len(table.lines) <= FEW_CATEGORIES:
         return False
     values = table.columns[at].numbers
