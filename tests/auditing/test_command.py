@@ -10,6 +10,7 @@ from PIL import Image
 from safetensors.numpy import save_file
 
 import cnnctl
+from cnnctl.api import audits
 from cnnctl.auditing import features
 from cnnctl.job.model import ModelSpec
 from cnnctl.training.embedding import Embedder
@@ -36,7 +37,8 @@ def backbone(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def small_and_private(tmp_path, monkeypatch):
-    monkeypatch.setattr(features, "LEAST_SIDE", 32)
+    for module in (features, audits):
+        monkeypatch.setattr(module, "LEAST_SIDE", 32)
     monkeypatch.setenv("CNNCTL_CACHE", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
 

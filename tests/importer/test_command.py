@@ -9,6 +9,7 @@ import pytest
 import cnnctl
 from cnnctl import InputError, RunError
 from cnnctl.importer import operators
+from cnnctl.importer.patterns import activations
 from tests.importer.models import read_layers, write_model
 from tests.runs import Notes, write_data
 
@@ -152,7 +153,8 @@ def test_it_replaces_only_its_own_unedited_files(model):
 
 def test_a_wrong_translation_writes_nothing(model, monkeypatch):
     write_model(model, [("Conv", "x w", "a"), ("Neg", "a", "y")], SHAPE, w=W)
-    monkeypatch.setattr(operators, "make_affine", lambda x, *_: x.add("relu"))
+    for module in (operators, activations):  # One that was first imported during the test would stay wrong.
+        monkeypatch.setattr(module, "make_affine", lambda x, *_: x.add("relu"))
     with pytest.raises(RunError, match="differs from the model's 'y'"):
         cnnctl.import_onnx(model, "n.yaml")
     assert list(Path().iterdir()) == [model]
